@@ -1,0 +1,1 @@
+"""Private. What the service, the worker and the trainer share."""

@@ -1,0 +1,70 @@
+"""The operator's settings, read from `TUNEYARD_*` environment variables."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_PORT = 8000
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "tuneyard"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tuneyard"
+
+
+def _split_on(separator: str) -> BeforeValidator:
+    def split(value: Any) -> Any:
+        return [part.strip() for part in value.split(separator) if part.strip()] if isinstance(value, str) else value
+
+    return BeforeValidator(split)
+
+
+def _folder(value: Any) -> Path:
+    if "://" in str(value):
+        raise ValueError("should be a folder; URLs are not supported in this release")
+    return Path(value).expanduser().absolute()
+
+
+Folder = Annotated[Path, BeforeValidator(_folder)]
+
+
+class CacheSettings(BaseModel):
+    """The part of the settings that the trainer sees."""
+
+    folder: Path
+    cores: int
+    refresh: bool = False
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TUNEYARD_", env_ignore_empty=True)
+
+    url: str = f"http://127.0.0.1:{DEFAULT_PORT}"
+    api_key: str | None = Field(default=None, repr=False)
+
+    redis_url: str | None = Field(default=None, repr=False)
+    storage: Folder = Field(default_factory=lambda: default_home() / "storage")
+    allowed_roots: Annotated[list[Folder], NoDecode, _split_on(":")] = []
+    allow_remote_code: bool = False
+    lease_seconds: float = Field(default=20, ge=1)
+
+    cpu_slots: int = Field(default=2, ge=1)
+    pass_env: Annotated[list[str], NoDecode, _split_on(",")] = []
+
+    cache: Folder = Field(default_factory=_default_cache)
+    data_cores: int = Field(default_factory=usable_cores, ge=1)
+    refresh_data: bool = False
+
+    @property
+    def cache_settings(self) -> CacheSettings:
+        return CacheSettings(folder=self.cache, cores=self.data_cores, refresh=self.refresh_data)

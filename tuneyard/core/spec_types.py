@@ -1,0 +1,57 @@
+"""Building blocks of the spec, shaped so that each mistake gives one readable error."""
+
+from typing import Annotated, Any, NoReturn
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+from pydantic_core import PydanticCustomError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+def refuse(message: str, *, key: str = "") -> NoReturn:
+    """Reject the value under validation, or its `key` (a dotted path) when a whole section is being checked."""
+    raise PydanticCustomError("refused", "{message}", {"key": key, "message": message})
+
+
+def one_of(expected: str) -> WrapValidator:
+    """Report a union's failure once, in place of once per member."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            refuse(f"should be {expected}")
+
+    return WrapValidator(validate)
+
+
+def json_kind(value: Any) -> str:
+    """Choose a union's member by the value's JSON type. Tags in angle brackets are left out of error paths."""
+    if isinstance(value, dict | BaseModel):
+        return "<object>"
+    return "<list>" if isinstance(value, list) else "<text>"
+
+
+def _check_reference(name: str) -> str:
+    if "://" in name:
+        refuse("URLs are not supported in this release; use an uploaded file, a path or a hub id")
+    if not name.strip() or any(ord(character) < 32 for character in name):
+        refuse("should be a name that is not blank and has no control characters")
+    return name
+
+
+Reference = Annotated[str, Field(max_length=4096), AfterValidator(_check_reference)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
