@@ -58,12 +58,18 @@ class Settings(BaseSettings):
     allow_remote_code: bool = False
     lease_seconds: float = Field(default=20, ge=1)
 
+    stop_grace_seconds: float = Field(default=120, ge=0)
     cpu_slots: int = Field(default=2, ge=1)
     pass_env: Annotated[list[str], NoDecode, _split_on(",")] = []
 
     cache: Folder = Field(default_factory=_default_cache)
     data_cores: int = Field(default_factory=usable_cores, ge=1)
     refresh_data: bool = False
+
+    @property
+    def worker_silence_seconds(self) -> float:
+        """After this long without a sign of life a worker gets no offers, and an offer is taken back."""
+        return self.lease_seconds / 2
 
     @property
     def cache_settings(self) -> CacheSettings:

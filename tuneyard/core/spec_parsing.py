@@ -86,10 +86,10 @@ class _SpecLoader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 2e-5 as text and 2025-01-31 as a date; a spec means a number and text, as in JSON.
-_SpecLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_SpecLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
-_SpecLoader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_SpecLoader.add_constructor("tag:yaml.org,2002:timestamp", _SpecLoader.construct_yaml_str)
 
 
 def _check_storable(value: object, path: tuple[str, ...]) -> None:

@@ -1,0 +1,82 @@
+"""A job's log, metrics and files, all readable while it runs."""
+
+import io
+from typing import Annotated, Any, BinaryIO, Literal
+
+from fastapi import APIRouter, HTTPException, Query
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from pydantic import BaseModel, Field
+
+from tuneyard.core import runs
+from tuneyard.core.jobs import Artifact
+from tuneyard.service import reading
+from tuneyard.service.context import UsesBackend, UsesJob
+from tuneyard.service.errors import documented
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["outputs"], responses=documented(404))
+
+_EXAMPLE_ROW = {"kind": "train", "step": 1, "loss": 2.31, "grad_norm": 4.2, "learning_rate": 2e-5}
+
+
+class MetricsPage(BaseModel):
+    data: list[dict[str, Any]] = Field(examples=[[_EXAMPLE_ROW]])
+    has_more: bool
+    next_step: int | None = Field(description="Pass it as `from_step` for the next page.")
+
+
+class ArtifactList(BaseModel):
+    data: list[Artifact]
+
+
+def _send(file: BinaryIO, start: int, end: int, media_type: str) -> StreamingResponse:
+    headers = {"Content-Length": str(end - start), "X-Content-Type-Options": "nosniff"}
+    return StreamingResponse(reading.stream(file, start, end), headers=headers, media_type=media_type)
+
+
+@router.get("/logs", response_class=PlainTextResponse)
+def get_logs(
+    job: UsesJob,
+    backend: UsesBackend,
+    offset: Annotated[int, Query(ge=0, description="Bytes to skip: the `X-Next-Offset` of the last answer.")] = 0,
+    tail: Annotated[int | None, Query(ge=1, le=10**9, description="Only this many lines, from the end.")] = None,
+) -> StreamingResponse:
+    """The log of all attempts so far."""
+    file = backend.storage.open_artifact(job, runs.LOG) or io.BytesIO()
+    end = reading.size_of(file)
+    start = max(min(offset, end), reading.start_of_last_lines(file, end, tail) if tail else 0)
+    response = _send(file, start, end, "text/plain; charset=utf-8")
+    response.headers["X-Next-Offset"] = str(end)
+    return response
+
+
+@router.get("/metrics")
+def get_metrics(
+    job: UsesJob,
+    backend: UsesBackend,
+    kind: Literal["train", "eval"] | None = None,
+    from_step: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=100_000, description="A page never splits one step's rows.")] = 10_000,
+) -> MetricsPage:
+    """The rows of `metrics.jsonl`: one per optimizer step, and one per evaluation."""
+    rows: list[dict[str, Any]] = []
+    with backend.storage.open_artifact(job, runs.METRICS) or io.BytesIO() as file:
+        for row in reading.metrics_from(file, from_step):
+            if kind not in (None, row["kind"]):
+                continue
+            if len(rows) >= limit and row["step"] > rows[-1]["step"]:
+                return MetricsPage(data=rows, has_more=True, next_step=row["step"])
+            rows.append(row)
+    return MetricsPage(data=rows, has_more=False, next_step=None)
+
+
+@router.get("/artifacts")
+def list_artifacts(job: UsesJob, backend: UsesBackend) -> ArtifactList:
+    return ArtifactList(data=backend.storage.artifacts(job))
+
+
+@router.get("/artifacts/{path:path}", response_class=StreamingResponse)
+def download_artifact(path: str, job: UsesJob, backend: UsesBackend) -> StreamingResponse:
+    file = backend.storage.open_artifact(job, path)
+    if file is None:
+        raise HTTPException(404, f"{job.id} has no file {path[:200]!r}. GET /jobs/{job.id}/artifacts lists them.")
+    return _send(file, 0, reading.size_of(file), "image/png" if path.endswith(".png") else "application/octet-stream")

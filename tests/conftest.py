@@ -1,0 +1,43 @@
+import os
+
+# Set before any library reads them. The tests make their own models and reach no hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith("TUNEYARD_")]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tuneyard.core.hardware import visible_gpus  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not visible_gpus():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("llama")` is the folder of a tiny random model of that family."""
+    from tests.support.models import ModelShelf
+
+    return ModelShelf(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    from tests.support.servers import RedisServer
+
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    redis_server.flush()
+    return redis_server.url

@@ -1,0 +1,104 @@
+"""Real servers on loopback, each ended by its own process id."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import redis
+
+TUNEYARD = [sys.executable, "-m", "tuneyard"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    """The first true value of `condition`. A server that isn't up yet counts as false."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            if value := condition():
+                return value
+        except (redis.ConnectionError, httpx.TransportError):
+            pass
+        time.sleep(0.05)
+    raise AssertionError(f"still false after {seconds} s")
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self._folder = folder
+        self._port = free_port()
+        self.url = f"redis://127.0.0.1:{self._port}/0"
+
+    def __enter__(self):
+        path = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+        server = shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
+        assert server, "no Redis server; `make install` installs one"
+        options = ["--bind", "127.0.0.1", "--port", str(self._port), "--appendonly", "yes", "--dir", str(self._folder)]
+        self.process = subprocess.Popen([server, *options], stdout=subprocess.DEVNULL)
+        wait_until(redis.Redis.from_url(self.url).ping)
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def flush(self):
+        redis.Redis.from_url(self.url).flushall()
+
+
+class Command:
+    """A `tuneyard` command in the background, on the CPU, with its output in a file."""
+
+    def __init__(self, arguments, folder, command=TUNEYARD, **settings):
+        self.arguments = [*command, *map(str, arguments)]
+        self.folder = folder
+        self.log = folder / f"{arguments[0]}-{time.monotonic_ns()}.log"
+        settings = {"cache": folder / "cache"} | settings
+        self.environment = os.environ | {f"TUNEYARD_{name.upper()}": str(value) for name, value in settings.items()}
+        self.environment["CUDA_VISIBLE_DEVICES"] = ""
+
+    def __enter__(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self.arguments, env=self.environment, stdout=log, stderr=log, cwd=self.folder)
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.stop()
+        finally:
+            self.process.kill()
+            print(self.output)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.wait()
+
+    def wait(self):
+        return self.process.wait(300)
+
+
+class Up(Command):
+    def __init__(self, folder, workers=1, **settings):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        super().__init__(["up", "--port", port, "--home", folder / "home", "--workers", workers], folder, **settings)
+
+    def __enter__(self):
+        super().__enter__()
+        wait_until(lambda: "Tuneyard is ready" in self.output or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+        return self

@@ -1,0 +1,3 @@
+from tuneyard.cli import main
+
+main(prog_name="tuneyard")

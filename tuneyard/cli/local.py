@@ -1,0 +1,111 @@
+"""The commands that need no service."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from tuneyard.cli.extras import require
+from tuneyard.cli.locking import exclusive
+from tuneyard.cli.spec_files import local_paths, spec_argument
+from tuneyard.core import runs
+from tuneyard.core.hardware import visible_gpus
+from tuneyard.core.jobs import parse_job_reference
+from tuneyard.core.launch import RankGroup
+from tuneyard.core.runs import Advanced, Failed, Outcome, RunRequest, Stage, Stopped
+from tuneyard.core.settings import Settings
+from tuneyard.core.spec_parsing import SpecError, read_spec
+
+_output = click.option("--output", required=True, type=click.Path(file_okay=False, path_type=Path))
+_INTERRUPTED = 130
+
+
+def _request(spec_path: Path, output: Path) -> RunRequest:
+    spec = read_spec(spec_path)
+    locations, model = local_paths(spec, spec_path), spec.model_options.name
+    for name in spec.data_files:
+        if name not in locations:
+            field = "data.train" if name in spec.data.train_sources else "data.eval"
+            raise SpecError.at(field, f"there is no {name}; paths are relative to the spec, in {spec_path.parent}")
+    if parse_job_reference(model):
+        raise SpecError.at("model", "job:<id> needs the service; name the run's model/ or checkpoint folder")
+    if model.startswith(("/", ".", "~")) and model not in locations:
+        raise SpecError.at("model", f"there is no {model}; paths are relative to the spec, in {spec_path.parent}")
+    cache = Settings().cache_settings
+    return RunRequest(stage=Stage.TRAIN, spec=spec, output=output.resolve(), locations=locations, cache=cache)
+
+
+def _require_unused(output: Path, *names: str) -> None:
+    for name in names:
+        if (output / name).exists():
+            raise click.ClickException(f"{output / name} exists and would be overwritten; use another --output")
+
+
+@click.command()
+@spec_argument
+@_output
+def train(spec_path: Path, output: Path) -> None:
+    """Run a spec with no service. The same command again resumes."""
+    require("worker")
+    request = _request(spec_path, output)
+    gpus = [gpu.id for gpu in visible_gpus()]
+    if 0 < len(gpus) < request.ranks:
+        raise SpecError.at("resources.gpus_per_node", f"this machine has {len(gpus)} GPUs; ask for no more")
+    if not (output / runs.RESOLVED_SPEC).exists():
+        _require_unused(output, runs.MODEL, runs.ADAPTER, runs.CHECKPOINTS, runs.METRICS, runs.SAMPLES, runs.SUMMARY)
+    with exclusive(output, "tuneyard train"):
+        outcome = _run_ranks(request.model_copy(update={"device": "cuda" if gpus else "cpu"}), gpus[: request.ranks])
+    if isinstance(outcome, Failed):
+        raise click.ClickException(f"{outcome.failure.message} [{outcome.failure.code}]")
+    if isinstance(outcome, Stopped):
+        click.echo("Stopped. Run the same command to go on.", err=True)
+        raise SystemExit(_INTERRUPTED)
+    click.echo(f"The model is in {output / runs.MODEL}")
+
+
+def _run_ranks(request: RunRequest, gpu_ids: list[str]) -> Outcome:
+    """Show the log as it grows. A first Ctrl-C stops with a checkpoint, and a second at once."""
+    interrupts: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: interrupts.append(received))
+    grace = Settings().stop_grace_seconds
+    with (request.output / runs.LOG).open("ab+") as log, RankGroup(request, os.environ, gpu_ids) as ranks:
+        while ranks.running:
+            if interrupts:
+                ranks.stop(grace if len(interrupts) == 1 else 0)
+            for update in ranks.poll(0.1):
+                if isinstance(update, Advanced) and update.progress.phase_fraction and sys.stderr.isatty():
+                    click.echo(f"{update.phase}: {update.progress.phase_fraction:.0%}\r", nl=False, err=True)
+            click.echo(log.read(), nl=False, err=True)
+        return ranks.outcome()
+
+
+@click.command()
+@spec_argument
+def check(spec_path: Path) -> None:
+    """Show what a spec would train on. It needs no GPU and loads no weights."""
+    require("worker")
+    request = _request(spec_path, Path())
+    from tuneyard.trainer.check import check_run
+
+    check_run(request)
+
+
+@click.command()
+@click.argument("checkpoint", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@_output
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the base model.")
+def export(checkpoint: Path, output: Path, trust_remote_code: bool) -> None:
+    """Turn a kept checkpoint into a model that loads."""
+    require("worker")
+    _require_unused(output, runs.MODEL, runs.ADAPTER)
+    from tuneyard.trainer.export.writing import export_checkpoint
+
+    output.mkdir(parents=True, exist_ok=True)
+    export_checkpoint(checkpoint, output, Settings().cache, trust_remote_code=trust_remote_code)
+    click.echo(f"The model is in {output / runs.MODEL}")
+
+
+COMMANDS = [train, check, export]

@@ -1,0 +1,58 @@
+"""The commands that run the service."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from tuneyard.cli.extras import require
+from tuneyard.core.settings import DEFAULT_PORT, Settings, default_home
+
+_port = click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, show_default=True)
+
+
+def _start_server() -> tuple[Settings, str]:
+    settings = Settings()
+    if settings.redis_url is None:
+        raise click.ClickException(
+            "set TUNEYARD_REDIS_URL (redis://host:6379/0), or use `tuneyard up`, which starts one"
+        )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("tuneyard").setLevel(logging.INFO)
+    return settings, settings.redis_url
+
+
+@click.command()
+@_port
+@click.option("--home", type=click.Path(file_okay=False, path_type=Path), help="Where jobs and files are kept.")
+@click.option("--workers", type=click.IntRange(0), default=1, show_default=True, help="GPUs are divided among them.")
+def up(port: int, home: Path | None, workers: int) -> None:
+    """Run Redis, the API and workers on this machine, until Ctrl-C."""
+    require(*(["service", "worker"] if workers else ["service"]))
+    from tuneyard.cli.stack import run_stack
+
+    run_stack(Settings(), (home or default_home()).absolute(), port, workers)
+
+
+@click.command()
+@_port
+def serve(port: int) -> None:
+    """Run the API and the scheduler."""
+    require("service")
+    from tuneyard.service import app
+
+    settings, redis_url = _start_server()
+    logging.getLogger("tuneyard").info("The API listens at http://127.0.0.1:%d.", port)
+    app.serve(settings, redis_url, port)
+
+
+@click.command()
+def worker() -> None:
+    """Run a worker on this machine's GPUs, or its CPU."""
+    require("worker")
+    from tuneyard.worker.app import run_worker
+
+    raise SystemExit(run_worker(*_start_server()))
+
+
+COMMANDS = [up, serve, worker]

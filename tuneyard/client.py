@@ -1,0 +1,164 @@
+"""A Python client for a Tuneyard service.
+
+with Client() as client:
+    file = client.upload("chats.jsonl")
+    job = client.submit({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": {"train": file.id}})
+    if client.wait(job.id).status == "succeeded":
+        client.download(job.id, "out")
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from tuneyard.core import runs
+from tuneyard.core.files import hidden_twin
+from tuneyard.core.jobs import Artifact, Job, Status, StoredFile
+from tuneyard.core.settings import Settings
+
+__all__ = ["Artifact", "Client", "ClientError", "Job", "Status", "StoredFile"]
+
+
+class ClientError(Exception):
+    """The service refused a request or could not be reached; in the second case `status` is None."""
+
+    def __init__(self, message: str, *, status: int | None = None, code: str = "unreachable") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class Client:
+    def __init__(self, url: str | None = None, *, api_key: str | None = None) -> None:
+        """The defaults are `TUNEYARD_URL` and `TUNEYARD_API_KEY`."""
+        settings = Settings()
+        key = api_key or settings.api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = httpx.Client(base_url=url or settings.url, headers=headers, timeout=httpx.Timeout(300, connect=5))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def upload(self, path: str | os.PathLike[str]) -> StoredFile:
+        with Path(path).open("rb") as file:
+            return StoredFile.model_validate(self._json("POST", "/files", files={"file": (Path(path).name, file)}))
+
+    def submit(self, spec: Mapping[str, Any], *, idempotency_key: str | None = None) -> Job:
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        return Job.model_validate(self._json("POST", "/jobs", json=dict(spec), headers=headers))
+
+    def job(self, job_id: str) -> Job:
+        return Job.model_validate(self._json("GET", _job_path(job_id)))
+
+    def jobs(self, *, status: Status | str | None = None) -> Iterator[Job]:
+        """All jobs, newest first, fetched as they are consumed."""
+        query = {"status": str(status)} if status else {}
+        while True:
+            page = self._json("GET", "/jobs", params=query)
+            yield from map(Job.model_validate, page["data"])
+            if not page["has_more"]:
+                return
+            query["cursor"] = page["next_cursor"]
+
+    def watch(self, job_id: str, *, interval: float = 0.5) -> Iterator[Job]:
+        """The job every `interval` seconds. The last one has ended."""
+        while not (job := self.job(job_id)).status.has_ended:
+            yield job
+            time.sleep(interval)
+        yield job
+
+    def wait(self, job_id: str) -> Job:
+        """The job once it has ended, however it ended."""
+        return next(job for job in self.watch(job_id) if job.status.has_ended)
+
+    def cancel(self, job_id: str) -> Job:
+        return Job.model_validate(self._json("POST", f"{_job_path(job_id)}/cancel"))
+
+    def delete(self, job_id: str) -> None:
+        with self._request("DELETE", _job_path(job_id)):
+            pass
+
+    def logs(self, job_id: str, *, offset: int = 0) -> bytes:
+        """The log from a byte offset."""
+        with self._request("GET", f"{_job_path(job_id)}/logs", params={"offset": offset}) as response:
+            return response.read()
+
+    def metrics(self, job_id: str) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        step = 0
+        while step is not None:
+            page = self._json("GET", f"{_job_path(job_id)}/metrics", params={"from_step": step})
+            rows += page["data"]
+            step = page["next_step"]
+        return rows
+
+    def artifacts(self, job_id: str) -> list[Artifact]:
+        return [Artifact.model_validate(each) for each in self._json("GET", f"{_job_path(job_id)}/artifacts")["data"]]
+
+    def download(self, job_id: str, folder: str | os.PathLike[str], *, paths: Sequence[str] = ()) -> list[Path]:
+        """Fetch the artifacts at or under `paths` into `folder`; by default, all but the checkpoints."""
+        available = [Path(artifact.path) for artifact in self.artifacts(job_id)]
+        chosen = [] if paths else [path for path in available if not path.is_relative_to(runs.CHECKPOINTS)]
+        for wanted in paths:
+            if not (matches := [path for path in available if path.is_relative_to(wanted)]):
+                raise ClientError(f"{job_id} has no artifact {wanted!r}.", status=404, code="not_found")
+            chosen += matches
+        return [self._download_file(job_id, path, Path(folder)) for path in chosen]
+
+    def _download_file(self, job_id: str, path: Path, folder: Path) -> Path:
+        if path.is_absolute() or ".." in path.parts:
+            raise ClientError(f"The service listed {path}, which leads out of {folder}.", code="invalid_response")
+        target = folder / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = hidden_twin(target)
+        try:
+            url = f"{_job_path(job_id)}/artifacts/{quote(str(path))}"
+            with self._request("GET", url) as response, partial.open("wb") as file:
+                file.writelines(response.iter_bytes())
+            return partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
+        with self._request(method, path, **options) as response:
+            response.read()
+            return response.json()
+
+    @contextmanager
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    raise _refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            address = self._http.base_url.copy_with(username=None, password=None)
+            message = f"No answer from {address} ({error}). Start it with `tuneyard up`, or set TUNEYARD_URL."
+            raise ClientError(message) from error
+
+
+def _job_path(job_id: str) -> str:
+    return f"/jobs/{quote(job_id, safe='')}"
+
+
+def _refusal(response: httpx.Response) -> ClientError:
+    response.read()
+    try:
+        error = response.json()["error"]
+        return ClientError(error["message"], status=response.status_code, code=error["code"])
+    except (ValueError, KeyError, TypeError):
+        message = f"The server answered {response.status_code} {response.reason_phrase}. Check TUNEYARD_URL."
+        return ClientError(message, status=response.status_code, code="invalid_response")

@@ -1,0 +1,41 @@
+"""Finding this machine's GPUs without importing torch."""
+
+import os
+import shutil
+import subprocess
+
+from pydantic import BaseModel, Field
+
+
+class Gpu(BaseModel):
+    id: str = Field(description="As `CUDA_VISIBLE_DEVICES` takes it.")
+    model: str
+    memory_mib: int | None
+
+
+def visible_gpus() -> list[Gpu]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible == "" or shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
+    return _select(listing.stdout, visible) if listing.returncode == 0 else []
+
+
+def _select(listing: str, visible: str | None) -> list[Gpu]:
+    # Named by UUID, because CUDA and nvidia-smi may number the cards differently.
+    by_index = {}
+    for line in listing.splitlines():
+        index, uuid, memory, model = (part.strip() for part in line.split(",", 3))
+        by_index[index] = Gpu(id=uuid, model=model, memory_mib=int(memory) if memory.isdecimal() else None)
+    if visible is None:
+        return list(by_index.values())
+    selected = []
+    for name in map(str.strip, visible.split(",")):
+        if name.startswith("MIG-"):
+            selected.append(Gpu(id=name, model="MIG instance", memory_mib=None))
+        elif found := [gpu for index, gpu in by_index.items() if name == index or (name and gpu.id.startswith(name))]:
+            selected.append(found[0])
+        else:
+            break  # CUDA too ignores everything from the first name that it doesn't know.
+    return selected

@@ -1,0 +1,150 @@
+"""Starting the trainer's ranks and seeing them to their end, for a worker and for `tuneyard train` alike."""
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from tuneyard.core import runs
+from tuneyard.core.errors import ErrorCode, Failure
+from tuneyard.core.runs import Failed, Finished, Outcome, RunRequest, Stopped, Update
+from tuneyard.core.settings import usable_cores
+
+
+class RankGroup:
+    """One process per rank, in one process group. The ranks die with whoever holds this object."""
+
+    def __init__(self, request: RunRequest, environment: Mapping[str, str], gpu_ids: Sequence[str] = ()) -> None:
+        self._request = request
+        self._environment = {
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // request.ranks)),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+            "TORCHINDUCTOR_CACHE_DIR": str(request.cache.folder / "compiled"),
+            **environment,
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
+            "WORLD_SIZE": str(request.ranks),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONUTF8": "1",
+        }
+        self._cleanup = contextlib.ExitStack()
+        self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
+        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._reported: list[Outcome] = []
+        self._first_death: tuple[int, int] | None = None
+        self._kill_at: float | None = None
+        self._killed = False
+
+    def __enter__(self) -> Self:
+        with self._cleanup as cleanup:
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tuneyard-run-")))
+            (scratch / "request.json").write_text(self._request.model_dump_json(), encoding="utf-8")
+            # Nothing is ever written to the lifeline: the ranks watch for its end, which kill -9 brings too.
+            lifeline, held_end = os.pipe()
+            cleanup.callback(os.close, lifeline)
+            cleanup.callback(os.close, held_end)
+            cleanup.callback(self._kill)
+            for rank in range(self._request.ranks):
+                self._start(rank, scratch, lifeline)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _start(self, rank: int, scratch: Path, lifeline: int) -> None:
+        events, rank_end = os.pipe()
+        self._cleanup.callback(os.close, events)
+        self._selector.register(events, selectors.EVENT_READ, bytearray())
+        own = {"RANK": rank, "LOCAL_RANK": rank, runs.EVENTS_FD: rank_end, runs.LIFELINE_FD: lifeline}
+        with (self._request.output / runs.LOG).open("ab") as log, os.fdopen(rank_end, "wb"):
+            process = subprocess.Popen(
+                # -P keeps the working folder, which may hold a user's files, off the import path.
+                [sys.executable, "-P", "-m", "tuneyard.trainer", str(scratch)],
+                env=self._environment | {name: str(value) for name, value in own.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=(rank_end, lifeline),
+                process_group=self._ranks[0].pid if self._ranks else 0,
+            )
+        self._ranks.append(process)
+
+    @property
+    def running(self) -> bool:
+        return not self._killed
+
+    def poll(self, timeout: float) -> list[Update]:
+        """Wait briefly for the ranks' news. One rank's death ends them all, as the others would wait for ever."""
+        updates = self._read(timeout)
+        codes = [process.poll() for process in self._ranks]
+        deaths = [(code, rank) for rank, code in enumerate(codes) if code]
+        if deaths:
+            self._first_death = min(deaths)  # A signal, which is negative, is the cause; the others lost their peer.
+        if deaths or None not in codes or (self._kill_at is not None and time.monotonic() >= self._kill_at):
+            self._kill()
+            while self._selector.select(0):
+                updates += self._read(0)
+        return updates
+
+    def _read(self, timeout: float) -> list[Update]:
+        updates = []
+        for key, _ in self._selector.select(timeout):
+            received = os.read(key.fd, 1 << 16)
+            if not received:
+                self._selector.unregister(key.fd)
+            *lines, key.data[:] = (key.data + received).split(b"\n")
+            for event in map(runs.RUN_EVENT.validate_json, lines):
+                if isinstance(event, Update):
+                    updates.append(event)
+                else:
+                    self._reported.append(event)
+        return updates
+
+    def stop(self, grace_seconds: float) -> None:
+        """Ask for a checkpoint at the next step, and kill the ranks if they are still there after the grace."""
+        deadline = time.monotonic() + grace_seconds
+        if self._kill_at is None:
+            for process in self._ranks:
+                process.terminate()
+        self._kill_at = min(deadline, self._kill_at or deadline)
+
+    def freeze(self, frozen: bool) -> None:
+        self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        if self._ranks and not self._killed:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._ranks[0].pid, number)
+
+    def _kill(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._killed = True
+        for process in self._ranks:
+            process.wait()
+
+    def outcome(self) -> Outcome:
+        """How the run ended. Ask once `running` is false."""
+        failures = [event for event in self._reported if isinstance(event, Failed)]
+        for event in failures:
+            if event.failure.code is not ErrorCode.TRAINER_CRASHED:
+                return event
+        for reported in self._reported:
+            if isinstance(reported, Stopped) or (isinstance(reported, Finished) and self._first_death is None):
+                return reported
+        if self._kill_at is not None:
+            return Stopped()
+        code, rank = self._first_death or (0, 0)
+        if failures and code > 0:
+            return failures[0]
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
+        message = f"Rank {rank} {cause}.{advice} See {runs.LOG}, then run the job again."
+        return Failed(failure=Failure(code=ErrorCode.TRAINER_CRASHED, message=message))

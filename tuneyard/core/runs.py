@@ -1,0 +1,143 @@
+"""What passes between the trainer and whoever starts it: a request in, events and files out."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from tuneyard.core.errors import Failure
+from tuneyard.core.settings import CacheSettings
+from tuneyard.core.spec import Spec
+
+MODEL = "model"
+ADAPTER = "adapter"
+CHECKPOINTS = "checkpoints"
+PLOTS = "plots"
+LOG = "train.log"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+DATA_REPORT = "data_report.json"
+RESOLVED_SPEC = "resolved_spec.json"
+SUMMARY = "summary.json"
+MANIFEST = "manifest.json"
+
+# The descriptors that a rank inherits from its launcher.
+EVENTS_FD = "TUNEYARD_EVENTS_FD"
+LIFELINE_FD = "TUNEYARD_LIFELINE_FD"
+
+
+def checkpoint_folder(output: Path, step: int) -> Path:
+    return output / CHECKPOINTS / f"step-{step:06d}"
+
+
+def checkpoint_steps(output: Path) -> list[int]:
+    """The steps of a run's checkpoints, oldest first."""
+    suffixes = (path.name.removeprefix("step-") for path in (output / CHECKPOINTS).glob("step-*"))
+    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+
+
+class Stage(StrEnum):
+    PREPARE = "prepare"
+    TRAIN = "train"
+
+
+class Phase(StrEnum):
+    """What a job is doing, within its status."""
+
+    WAITING = "waiting"
+    PREPARING = "preparing"
+    LOADING = "loading"
+    TRAINING = "training"
+    EVALUATING = "evaluating"
+    EXPORTING = "exporting"
+    DONE = "done"
+
+
+class RunRequest(BaseModel):
+    stage: Stage
+    spec: Spec
+    output: Path
+    # The local path behind each file id, job or relative path in the spec. A model that is not here is a hub id.
+    locations: dict[str, Path]
+    cache: CacheSettings
+    device: Literal["cpu", "cuda"] = "cpu"
+    # A queued job keeps the inputs it was prepared with. A local run may start over while it has nothing to lose.
+    may_start_over: bool = True
+
+    @property
+    def ranks(self) -> int:
+        return self.spec.resources.gpus_per_node if self.stage is Stage.TRAIN else 1
+
+
+class Progress(BaseModel):
+    step: int = Field(default=0, description="Optimizer steps taken.")
+    total_steps: int | None = Field(default=None, description="Known once the data is prepared.")
+    loss: float | None = None
+    eval_loss: float | None = None
+    tokens_per_second: float | None = None
+    phase_fraction: float | None = Field(default=None, description="How far preparation or evaluation has got, 0-1.")
+
+
+class Scores(BaseModel):
+    """One evaluation."""
+
+    step: int
+    eval_loss: float
+    eval_objective: float
+    eval_perplexity: float
+    eval_accuracy: float
+    eval_entropy: float
+    eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Summary(BaseModel):
+    """A finished run, as in `summary.json`."""
+
+    format_version: Literal[1] = 1
+    steps: int
+    planned_steps: int
+    stopped_early: bool
+    exported_step: int
+    first_loss: float | None
+    final_loss: float | None
+    initial_eval: Scores | None
+    final_eval: Scores | None
+    exported_eval: Scores | None
+    examples: int = Field(description="Trained on, counted once per epoch; so are the tokens.")
+    tokens: int
+    supervised_tokens: int
+    train_seconds: float = Field(description="In optimizer steps alone.")
+    run_seconds: float = Field(description="With loading, evaluation, checkpoints and the export.")
+
+
+class Advanced(BaseModel):
+    kind: Literal["advanced"] = "advanced"
+    phase: Phase
+    progress: Progress
+
+
+class Checkpointed(BaseModel):
+    kind: Literal["checkpointed"] = "checkpointed"
+    step: int
+
+
+class Finished(BaseModel):
+    kind: Literal["finished"] = "finished"
+    summary: Summary | None = None
+
+
+class Stopped(BaseModel):
+    """The run was asked to stop, and can be resumed."""
+
+    kind: Literal["stopped"] = "stopped"
+
+
+class Failed(BaseModel):
+    kind: Literal["failed"] = "failed"
+    failure: Failure
+
+
+Update = Advanced | Checkpointed
+Outcome = Finished | Stopped | Failed
+RUN_EVENT: TypeAdapter[Update | Outcome] = TypeAdapter(Annotated[Update | Outcome, Field(discriminator="kind")])

@@ -1,0 +1,16 @@
+"""The ranks' environment. It is an allow-list, so that the worker's own secrets stay with it."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+_ALLOWED = (
+    *("PATH", "HOME", "USER", "LANG", "LC_*", "TZ", "TMPDIR", "XDG_CACHE_HOME", "LD_LIBRARY_PATH", "PYTHONPATH"),
+    *("NCCL_*", "GLOO_*", "CUDA_*", "NVIDIA_*", "TORCH*", "PYTORCH_*", "TRITON_*", "CC", "CXX"),
+    *("OMP_*", "MKL_*", "OPENBLAS_*", "HF_*"),
+    *("*_PROXY", "*_proxy", "SSL_CERT_*", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+)
+
+
+def rank_environment(environment: Mapping[str, str], also_allowed: Sequence[str]) -> dict[str, str]:
+    patterns = (*_ALLOWED, *also_allowed)
+    return {name: value for name, value in environment.items() if any(fnmatchcase(name, each) for each in patterns)}
