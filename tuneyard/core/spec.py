@@ -103,8 +103,23 @@ class Data(Section):
     """A Jinja template to use and export in place of the model's."""
     text_mode: Literal["documents", "blocks"] = "documents"
     """Plain text as one example per document, or joined and cut into blocks of `max_length` tokens."""
+    split_text_by: Literal["paragraph", "line", "file"] | None = None
+    """What one document of a text file is. Null is a paragraph, or with blocks the whole file."""
+    format: Literal["json", "csv", "text"] | None = None
+    """How to read files that are not Parquet or Arrow. Null goes by each file's content and name."""
+    encoding: Name | None = None
+    """The encoding of files without a byte-order mark, such as `cp1251`. Null detects UTF-8, UTF-16, Windows-1252."""
     skip_invalid_rows: bool = False
     """Report broken rows and go on without them. Otherwise they stop the job before training."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            refuse('should be the name of a text encoding, such as "utf-8", "cp1251" or "shift_jis"')
+        return encoding
 
     @model_validator(mode="after")
     def _one_held_out_set(self) -> Self:

@@ -1,0 +1,56 @@
+"""Prepared data on disk, under a key of everything that decides it."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from tuneyard.core.files import hidden_twin, publish_folder, remove_partials
+from tuneyard.core.settings import CacheSettings
+from tuneyard.trainer.hashing import file_hash, text_hash
+
+_SIZES = "sizes.json"
+
+
+@cache
+def code_identity() -> str:
+    """Changes with the code that prepares data, so that no one has to remember to raise a version number."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return text_hash(*map(file_hash, sources), *map(version, ("transformers", "tokenizers", "jinja2")))
+
+
+@contextmanager
+def cached_folder(settings: CacheSettings, key: str, fill: Callable[[Path], None]) -> Iterator[Path]:
+    """The folder for `key`, filled if need be. No other process changes it until the block ends."""
+    home = settings.folder / "data" / key
+    home.mkdir(parents=True, exist_ok=True)
+    final = home / "ready"
+    with FileLock(home / "lock"):
+        if settings.refresh or not _is_whole(final):
+            remove_partials(home)
+            partial = hidden_twin(final)
+            partial.mkdir()
+            try:
+                fill(partial)
+                (partial / _SIZES).write_text(json.dumps(_sizes(partial)))
+                publish_folder(partial, final)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        yield final
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SIZES}
+
+
+def _is_whole(folder: Path) -> bool:
+    """Publishing is atomic, but a cleaning job or an interrupted copy can still take part of a folder."""
+    try:
+        return bool(json.loads((folder / _SIZES).read_text()) == _sizes(folder))
+    except (OSError, ValueError):
+        return False

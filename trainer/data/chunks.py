@@ -1,0 +1,45 @@
+"""Tokenizing a long text in pieces, with the result of tokenizing it at once and a fraction of the memory."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tuneyard.trainer.data.records import Ids
+from tuneyard.trainer.data.text_encoder import TextEncoder
+
+CHUNK_CHARACTERS = 1 << 16
+_CONTEXT_CHARACTERS = 32
+# No token spans the gap before a space between two words. Scripts without spaces are cut at a line's start,
+# or else before punctuation.
+_CUTS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\n)(?=\w)", r"(?<=\w)(?=[^\w\s'|>])")]
+
+
+class Chunk(NamedTuple):
+    context: str
+    """The end of the chunk before. It takes whatever a tokenizer adds at the start of a text, and is discarded."""
+    text: str
+    first: bool
+    last: bool
+
+
+def cut_into_chunks(pieces: Iterable[str]) -> Iterator[Chunk]:
+    context, pending = "", ""
+    for piece in pieces:
+        pending += piece
+        start = 0
+        while len(pending) - start > 2 * CHUNK_CHARACTERS:
+            earliest = start + CHUNK_CHARACTERS
+            matches = (cut.search(pending, earliest, earliest + CHUNK_CHARACTERS) for cut in _CUTS)
+            end = next((match.start() for match in matches if match), earliest)
+            yield Chunk(context, pending[start:end], first=not context, last=False)
+            context, start = pending[max(start, end - _CONTEXT_CHARACTERS) : end], end
+        pending = pending[start:]
+    yield Chunk(context, pending, first=not context, last=True)
+
+
+def encode_chunks(encoder: TextEncoder, chunks: Sequence[Chunk]) -> list[Ids]:
+    encoded = encoder.encode([chunk.context + chunk.text for chunk in chunks])
+    return [
+        ids[len(encoder.encode([chunk.context])[0]) :] if chunk.context else ids
+        for chunk, ids in zip(chunks, encoded, strict=True)
+    ]

@@ -1,0 +1,114 @@
+"""Tokenized examples in an Arrow file: written a batch at a time, read through a memory map."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from tuneyard.trainer.data.records import IGNORE_INDEX, Ids, Tokens
+
+Indices = NDArray[np.int64]
+
+_FACTS = {
+    "length": pa.int32(),
+    "targets": pa.int32(),
+    "full_length": pa.int32(),
+    "file": pa.int32(),
+    "line": pa.int64(),
+    "digest": pa.uint64(),
+}
+_SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), **_FACTS})
+_BATCH_TOKENS = 1 << 21
+_BATCH_EXAMPLES = 1 << 16
+
+
+class Example(NamedTuple):
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    """Unshifted, and -100 where not a target. The first is never a target."""
+
+
+class ExampleWriter:
+    def __init__(self, path: Path) -> None:
+        self.count = 0
+        # Python's own file, so that a full disk raises an OSError with its errno.
+        self._file = path.open("wb")
+        self._writer = pa.ipc.new_stream(self._file, _SCHEMA)
+        self._examples: list[Tokens] = []
+        self._facts: list[tuple[int, ...]] = []
+        self._tokens = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._file:
+            if error_type is None:
+                self._flush()
+                self._writer.close()
+
+    def add(self, example: Tokens, file: int, line: int, full_length: int = 0) -> None:
+        length = len(example.input_ids)
+        targets = int(np.count_nonzero(example.labels != IGNORE_INDEX))
+        digest = xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
+        self._examples.append(example)
+        self._facts.append((length, targets, max(length, full_length), file, line, digest))
+        self.count += 1
+        self._tokens += length
+        if self._tokens >= _BATCH_TOKENS or len(self._examples) >= _BATCH_EXAMPLES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._examples:
+            return
+        offsets = np.cumsum([0, *(len(example.input_ids) for example in self._examples)], dtype=np.int32)
+        lists = [
+            pa.ListArray.from_arrays(offsets, np.concatenate([getattr(example, name) for example in self._examples]))
+            for name in ("input_ids", "labels")
+        ]
+        columns = zip(*self._facts, strict=True)
+        facts = [pa.array(column, kind) for column, kind in zip(columns, _FACTS.values(), strict=True)]
+        self._writer.write_batch(pa.record_batch(lists + facts, schema=_SCHEMA))
+        self._examples, self._facts, self._tokens = [], [], 0
+
+
+class Examples:
+    """The examples of an Arrow file, or those at `rows`, in file order."""
+
+    def __init__(self, path: Path, rows: Indices | None = None) -> None:
+        from datasets.table import MemoryMappedTable
+
+        self._table = MemoryMappedTable.from_file(str(path)).table
+        self._rows = np.arange(len(self._table)) if rows is None else rows
+        self._batches: list[tuple[Ids, Ids, Ids]] = [
+            (
+                batch["input_ids"].offsets.to_numpy(),
+                *(batch[name].values.to_numpy() for name in ("input_ids", "labels")),
+            )
+            for batch in self._table.to_batches()
+        ]
+        self._starts = np.cumsum([0, *(len(offsets) - 1 for offsets, _, _ in self._batches)])
+        self.lengths: Indices = self.column("length").astype(np.int64)
+        self.target_counts: Indices = self.column("targets").astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A fact about each example: `full_length` before cutting, its `file` and `line`, or its `digest`."""
+        values: NDArray[Any] = self._table[name].to_numpy()[self._rows]
+        return values
+
+    def take(self, indices: Sequence[int]) -> list[Example]:
+        rows = self._rows[np.asarray(indices, dtype=np.int64)]
+        batches = np.searchsorted(self._starts, rows, side="right") - 1
+        examples = []
+        for batch, row in zip(batches.tolist(), (rows - self._starts[batches]).tolist(), strict=True):
+            offsets, input_ids, labels = self._batches[batch]
+            span = slice(offsets[row], offsets[row + 1])
+            examples.append(Example(input_ids[span].astype(np.int64), labels[span].astype(np.int64)))
+        return examples

@@ -1,0 +1,118 @@
+"""Which files of a folder are data, and in what order."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.trainer.data.readers import FORMAT_OF_SUFFIX, format_suffix
+from tuneyard.trainer.data.report import counted, printable
+
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|changelog)(\.(md|txt))?|dataset_(infos?|dict)\.json", re.IGNORECASE
+)
+
+
+def is_hidden(path: str) -> bool:
+    return any(part.startswith((".", "__", "~$")) for part in PurePosixPath(path).parts)
+
+
+def is_data_file(path: str) -> bool:
+    name = PurePosixPath(path).name
+    return format_suffix(name) in FORMAT_OF_SUFFIX and not _ABOUT_THE_DATA.fullmatch(name)
+
+
+def split_of(path: str) -> str | None:
+    """The split that a file's path names, if any."""
+    words = set(re.split(r"[^a-z]+", path.lower()))
+    return next((split for split, names in SPLIT_WORDS.items() if not words.isdisjoint(names)), None)
+
+
+def in_natural_order(paths: Iterable[str]) -> list[str]:
+    """`part-2` comes before `part-10`."""
+    return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda number: number[0].zfill(20), path), path))
+
+
+def list_folder(folder: Path, source: str, side: str, warnings: list[str]) -> list[str]:
+    """The data files, as paths inside `folder`."""
+    members = in_natural_order(_walk(folder, folder.resolve(), source, ()))
+    if "dataset_dict.json" in members:
+        split = _choose_split(_saved_list(folder, "dataset_dict.json", "splits", source), source, side, warnings)
+        return _saved_dataset(folder, f"{split}/", members, source)
+    if "state.json" in members and "dataset_info.json" in members:
+        return _saved_dataset(folder, "", members, source)
+
+    files = [member for member in members if is_data_file(member)]
+    if not files:
+        raise _refusal(
+            ErrorCode.DATA_NOT_FOUND,
+            f"{source} holds no data files. Give them one of the endings {', '.join(FORMAT_OF_SUFFIX)}, or name each.",
+        )
+    if skipped := [member for member in members if not is_data_file(member)]:
+        names = printable(", ".join(skipped[:5])) + (", ..." if len(skipped) > 5 else "")
+        warnings.append(f"{source}: {counted(len(skipped), 'file')} not read as data ({names}).")
+    if len(splits := sorted({split for file in files if (split := split_of(file))})) > 1:
+        warnings.append(f"{source} has files named {' and '.join(splits)}, and all of them are read as data.{side}.")
+    return files
+
+
+def _walk(folder: Path, root: Path, source: str, parents: tuple[Path, ...], prefix: str = "") -> Iterator[str]:
+    for path in folder.iterdir():
+        member = prefix + path.name
+        if is_hidden(path.name):
+            continue
+        target = Path(os.path.realpath(path))
+        if not target.is_relative_to(root):
+            raise _refusal(
+                ErrorCode.DATA_INVALID,
+                f"{source}/{member} is a link that leads out of the folder. Put a copy there, or name it as a source.",
+            )
+        if path.is_dir():
+            if target != root and target not in parents:
+                yield from _walk(path, root, source, (*parents, target), f"{member}/")
+        elif path.is_file():
+            yield member
+        elif is_data_file(member):
+            raise _refusal(ErrorCode.DATA_NOT_FOUND, f"{source}/{member} is a broken link or not a file. Remove it.")
+
+
+def _saved_list(folder: Path, member: str, key: str, source: str) -> list[str]:
+    try:
+        entries = json.loads((folder / member).read_bytes())[key]
+        return [str(entry["filename"] if isinstance(entry, dict) else entry) for entry in entries]
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise _refusal(ErrorCode.DATA_INVALID, f"{source}/{member} is damaged. Save the dataset again.") from error
+
+
+def _choose_split(splits: list[str], source: str, side: str, warnings: list[str]) -> str:
+    if len(splits) == 1:
+        return splits[0]
+    for word in SPLIT_WORDS["train"] if side == "train" else SPLIT_WORDS["validation"] + SPLIT_WORDS["test"]:
+        if word in splits:
+            warnings.append(f"{source} has several splits; data.{side} uses {word!r}.")
+            return word
+    raise _refusal(
+        ErrorCode.DATA_INVALID, f"{source} has the splits {', '.join(splits)}. Name one's folder in data.{side}."
+    )
+
+
+def _saved_dataset(folder: Path, prefix: str, members: list[str], source: str) -> list[str]:
+    """The Arrow files that `save_to_disk` lists. The folder can also hold cached results of `map`."""
+    state = f"{prefix}state.json"
+    files = (
+        [prefix + name for name in _saved_list(folder, state, "_data_files", source)] if state in members else [state]
+    )
+    if missing := [file for file in files if file not in members]:
+        raise _refusal(ErrorCode.DATA_NOT_FOUND, f"{source} lacks {missing[0]}. Save or copy the dataset again.")
+    return files
+
+
+def _refusal(code: ErrorCode, message: str) -> RunError:
+    return RunError(code, printable(message))

@@ -1,0 +1,164 @@
+"""Datasets on a model hub: which files make up a split at one commit.
+
+The files go through the same readers as local ones. `load_dataset` would infer types, turning 007 into 7, and would
+take a dataset's name for a local path.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.files import write_atomically
+from tuneyard.core.spec import HubDataset
+from tuneyard.trainer.data.folders import SPLIT_WORDS, in_natural_order, is_data_file, is_hidden, split_of
+from tuneyard.trainer.data.readers import format_suffix
+from tuneyard.trainer.data.report import printable
+from tuneyard.trainer.hashing import text_hash
+
+_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}")
+
+
+class HubFile(NamedTuple):
+    dataset: str
+    commit: str
+    path: str
+
+
+class _Listing(BaseModel):
+    commit: str
+    files: list[str]
+    configs: list[dict[str, Any]]
+
+
+def list_split(source: HubDataset, commit: str | None, cache: Path, warnings: list[str]) -> list[HubFile]:
+    listing = _listing(source, commit, cache, warnings)
+    files = [path for path in listing.files if is_data_file(path) and not is_hidden(path)]
+    splits = _splits(_config(source, listing.configs), files)
+    if not splits:
+        raise _not_found(f"The hub dataset {source.dataset} has no JSON, CSV, Parquet, Arrow or text files to read.")
+    alias = next((split for split, words in SPLIT_WORDS.items() if source.split in words), "")
+    paths = splits.get(source.split) or splits.get(alias)
+    if not paths:
+        advice = " For a part of a split, use data.max_examples." if "[" in source.split else ""
+        raise _not_found(
+            f"The hub dataset {source.dataset} has no split {source.split!r}. Use one of: {', '.join(splits)}.{advice}"
+        )
+    return [HubFile(source.dataset, listing.commit, path) for path in in_natural_order(paths)]
+
+
+def download(file: HubFile) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(file.dataset):
+        return Path(hf_hub_download(file.dataset, file.path, repo_type="dataset", revision=file.commit))
+
+
+def _listing(source: HubDataset, commit: str | None, cache: Path, warnings: list[str]) -> _Listing:
+    """Listings are remembered, so that a pinned commit needs no hub and a known dataset works offline."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+
+    def memo(revision: str | None) -> Path:
+        return cache / "hub" / text_hash(api.endpoint, source.dataset, revision or "main")
+
+    revision = commit or source.revision
+    if commit and memo(commit).exists():
+        return _Listing.model_validate_json(memo(commit).read_bytes())
+    try:
+        with _hub_errors(source.dataset):
+            info = api.dataset_info(source.dataset, revision=revision, timeout=30)
+    except RunError as error:
+        if error.code != ErrorCode.HUB_UNREACHABLE or not memo(revision).exists():
+            raise
+        listing = _Listing.model_validate_json(memo(revision).read_bytes())
+        warnings.append(f"The hub cannot be reached, so {source.dataset} is used as last seen ({listing.commit[:12]}).")
+        return listing
+
+    configs = info.card_data.get("configs") if info.card_data else None
+    listing = _Listing(
+        commit=str(info.sha),
+        files=[sibling.rfilename for sibling in info.siblings or []],
+        configs=[config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else [],
+    )
+    memo(revision).parent.mkdir(parents=True, exist_ok=True)
+    for name in {revision, listing.commit}:
+        write_atomically(memo(name), listing.model_dump_json())
+    return listing
+
+
+def _config(source: HubDataset, configs: list[dict[str, Any]]) -> dict[str, Any]:
+    named = {str(config.get("config_name", "default")): config for config in configs} or {"default": {}}
+    defaults = [name for name, config in named.items() if config.get("default") or name == "default" or len(named) == 1]
+    name = source.config or next(iter(defaults), None)
+    if name not in named:
+        problem = f"has no config {name!r}" if name else "has several configs"
+        raise _not_found(f"The hub dataset {source.dataset} {problem}. Set config to one of: {', '.join(named)}.")
+    return named[name]
+
+
+def _splits(config: dict[str, Any], files: list[str]) -> dict[str, list[str]]:
+    """Each split's files, as the dataset's card lists them, or else by their names."""
+    folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
+    files = [path for path in files if path.startswith(folder)]
+    splits: dict[str, list[str]] = {}
+    if declared := config.get("data_files"):
+        for entry in declared if isinstance(declared, list) else [declared]:
+            split, patterns = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else ("train", entry)
+            for pattern in patterns if isinstance(patterns, list) else [patterns]:
+                steps = (folder + str(pattern).removeprefix("./")).split("/")
+                splits.setdefault(str(split), []).extend(path for path in files if _matches(path.split("/"), steps))
+        return {split: list(dict.fromkeys(paths)) for split, paths in splits.items() if paths}
+
+    files = [path for path in files if format_suffix(path) != ".md"]
+    for path in files:
+        shard = _SHARD.search(path)
+        if split := split_of(path.removeprefix(folder)) or (shard and shard[1]):
+            splits.setdefault(split, []).append(path)
+    return splits or ({"train": files} if files else {})
+
+
+def _matches(parts: list[str], steps: list[str]) -> bool:
+    if not parts or not steps:
+        return not parts and not steps
+    if steps[0] == "**":
+        return len(steps) == 1 or any(_matches(parts[skip:], steps[1:]) for skip in range(len(parts)))
+    return fnmatchcase(parts[0], steps[0]) and _matches(parts[1:], steps[1:])
+
+
+@contextmanager
+def _hub_errors(dataset: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise _not_found(f"{dataset!r} is not a hub id, such as owner/name. Give a path as a plain string.") from error
+    except errors.RevisionNotFoundError as error:
+        raise _not_found(f"The hub dataset {dataset} has no such revision. Use a branch, tag or commit.") from error
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise _not_found(
+                f"The hub dataset {dataset} does not exist, or is private or gated. Check its name, or set HF_TOKEN "
+                "where the job runs to a token that may read it."
+            ) from error
+        # The hub's client has changed its HTTP library before, so that library's errors are known by their base's name.
+        from_network = any(base.__name__ == "HTTPError" for base in type(error).__mro__)
+        if not from_network and not isinstance(error, ConnectionError | TimeoutError | errors.LocalEntryNotFoundError):
+            raise
+        raise RunError(
+            ErrorCode.HUB_UNREACHABLE,
+            f"The hub cannot be reached for the dataset {dataset} ({status or type(error).__name__}). Check the "
+            "network, HF_ENDPOINT and HF_HUB_OFFLINE where the job runs, or use a local copy.",
+        ) from error
+
+
+def _not_found(message: str) -> RunError:
+    return RunError(ErrorCode.DATA_NOT_FOUND, printable(message))

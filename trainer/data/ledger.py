@@ -1,0 +1,89 @@
+"""Keeping account of rows while they are read."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuneyard.trainer.data.examples import Examples
+from tuneyard.trainer.data.records import Remark
+from tuneyard.trainer.data.report import FileReport, RowGroup, SplitReport
+
+_MOST_GROUPS = 1000
+
+Groups = dict[tuple[int, Remark], list[int]]
+
+
+class Ledger:
+    """Files go by their number until a report is handed out, so a cached one also serves a renamed file."""
+
+    def __init__(self) -> None:
+        self.files: dict[int, FileReport] = {}
+        self.shapes: Counter[str] = Counter()
+        self.end_ids: set[int] = set()
+        self.past_max_examples = 0
+        self.tail_tokens: int | None = None
+        self._dropped: Groups = {}
+        self._noted: Groups = {}
+
+    def drop(self, file: int, line: int, remark: Remark) -> None:
+        _add(self._dropped, file, line, remark)
+
+    def note(self, file: int, line: int, remarks: Iterable[Remark]) -> None:
+        for remark in dict.fromkeys(remarks):
+            _add(self._noted, file, line, remark)
+
+    def leave_unused(self, file: int, line: int) -> None:
+        self.past_max_examples += 1
+        report = self.files[file]
+        report.first_unused = min(line, report.first_unused or line)
+
+    def group(self, examples: Examples, chosen: NDArray[np.bool_], remark: Remark) -> list[RowGroup]:
+        files, lines = examples.column("file")[chosen], examples.column("line")[chosen]
+        return self._listed({(file, remark): lines[files == file].tolist() for file in np.unique(files).tolist()})
+
+    def rows_report(self) -> SplitReport:
+        dropped = self._listed(self._dropped)
+        return SplitReport(
+            rows=sum(file.rows for file in self.files.values()),
+            dropped=sum(len(group.lines) for group in dropped),
+            invalid=sum(len(group.lines) for group in dropped if group.reason == "invalid"),
+            past_max_examples=self.past_max_examples,
+            tail_tokens=self.tail_tokens,
+            shapes=dict(self.shapes),
+            files=list(self.files.values()),
+            dropped_rows=dropped,
+            noted_rows=self._listed(self._noted),
+        )
+
+    def with_examples(self, report: SplitReport, examples: Examples) -> SplitReport:
+        report.examples = len(examples)
+        report.tokens = int(examples.lengths.sum())
+        report.supervised_tokens = int(examples.target_counts.sum())
+
+        full_lengths = examples.column("full_length")
+        cut = full_lengths > examples.lengths
+        report.truncated = int(cut.sum())
+        if report.truncated:
+            message = f"cut at {examples.lengths.max():,} tokens, losing the end; raise data.max_length to keep it"
+            report.truncated_rows = self.group(examples, cut, Remark("too_long", message))
+
+        repeated = np.ones(len(examples), dtype=bool)
+        repeated[np.unique(examples.column("digest"), return_index=True)[1]] = False
+        report.duplicates = int(repeated.sum())
+        report.duplicate_rows = self.group(examples, repeated, Remark("duplicate", "the same as an earlier example"))
+        return report
+
+    def _listed(self, groups: Groups) -> list[RowGroup]:
+        return [
+            RowGroup(source=str(file), reason=reason, message=message, unit=self.files[file].unit, lines=lines)
+            for (file, (reason, message)), lines in groups.items()
+        ]
+
+
+def _add(groups: Groups, file: int, line: int, remark: Remark) -> None:
+    # Messages can quote a row, so a large faulty file could otherwise have as many groups as rows.
+    if len(groups) >= _MOST_GROUPS and (file, remark) not in groups:
+        remark = Remark(remark.reason, "further rows of this kind; fix the earlier ones to see their details")
+    groups.setdefault((file, remark), []).append(line)

@@ -1,0 +1,126 @@
+"""The way in: a spec's data as examples, from the cache or newly prepared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.settings import CacheSettings
+from tuneyard.core.spec import Spec
+from tuneyard.trainer.data.build import Builder, Manifest, open_examples
+from tuneyard.trainer.data.cache import cached_folder, code_identity
+from tuneyard.trainer.data.encoding import RowEncoder
+from tuneyard.trainer.data.examples import Examples
+from tuneyard.trainer.data.findings import for_user, has_chats, reason_to_stop, template_warnings
+from tuneyard.trainer.data.parallel import one_core_per_thread
+from tuneyard.trainer.data.report import DataReport
+from tuneyard.trainer.data.sources import Sources
+from tuneyard.trainer.data.templates import default_template
+from tuneyard.trainer.data.text_encoder import text_encoder
+from tuneyard.trainer.hashing import text_hash
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Examples
+    eval: Examples | None
+    report: DataReport
+    fingerprint: str
+    """A hash of the ids and labels of both sets. It does not depend on how or where the files are stored."""
+    revisions: dict[str, str]
+    """The commit of each hub dataset, to be given back as `pinned_revisions`."""
+    is_chat: bool
+    end_token_ids: tuple[int, ...]
+    """The end markers that are trained."""
+    template_token_ids: tuple[int, ...]
+    """The added tokens that the chat template inserts."""
+
+
+def prepare_data(
+    spec: Spec,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    max_length: int,
+    vocab_size: int,
+    locations: Mapping[str, Path],
+    cache: CacheSettings,
+    pinned_revisions: Mapping[str, str],
+    on_progress: Callable[[int, int | None], None],
+    on_report: Callable[[DataReport], None],
+) -> PreparedData:
+    """Read, check and tokenize the spec's data. Several processes may do so at once on one cache.
+
+    `locations` gives the local path of each of `spec.data_files`. `on_progress` gets bytes read and their total.
+    `on_report` is also called before raising for broken rows or missing targets. If there are chats and the tokenizer
+    has no template, it gets the default one.
+    """
+    if (spec.evaluation.stride or 0) > max_length:
+        raise RunError(
+            ErrorCode.INVALID_SPEC,
+            f"evaluation.stride would skip text, since the model's context is {max_length} tokens. Use at most that.",
+        )
+    sources = Sources(spec.data, locations, cache.folder, pinned_revisions)
+    encoder = RowEncoder(spec, text_encoder(tokenizer), max_length, vocab_size)
+    content = sources.identity()
+
+    def checked_report(manifest: Manifest) -> DataReport:
+        warnings = sources.warnings + (template_warnings(encoder) if has_chats(manifest.report) else [])
+        report = for_user(manifest.report, [file.name for file in sources.files], warnings)
+        if error := reason_to_stop(report, spec):
+            on_report(report)
+            raise error
+        return report
+
+    def fill(folder: Path) -> None:
+        sources.download()
+        with one_core_per_thread():
+            manifest = Builder(spec, encoder, sources.files, cache.cores, on_progress).build(folder)
+        if sources.identity() != content:
+            raise RunError(ErrorCode.DATA_INVALID, "The data changed while it was read. Try again once it is complete.")
+        checked_report(manifest)
+        (folder / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+
+    with cached_folder(cache, _key(spec, encoder, vocab_size, content), fill) as folder:
+        manifest = Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+        train, held_out = open_examples(folder, "train"), open_examples(folder, "eval")
+    assert train is not None
+
+    report = checked_report(manifest)
+    if has_chats(report) and not tokenizer.chat_template:
+        tokenizer.chat_template = default_template(tokenizer)
+    on_report(report)
+    return PreparedData(
+        train=train,
+        eval=held_out,
+        report=report,
+        fingerprint=manifest.fingerprint,
+        revisions=sources.revisions,
+        is_chat=bool(report.shapes.get("chat")),
+        end_token_ids=tuple(manifest.end_token_ids),
+        template_token_ids=tuple(manifest.template_token_ids),
+    )
+
+
+def _key(spec: Spec, encoder: RowEncoder, vocab_size: int, content: str) -> str:
+    # Options are listed by what does not count, so that a new one is part of the key unless someone decides otherwise.
+    options = spec.data.model_dump_json(exclude={"train", "eval", "max_length", "shuffle", "chat_template"})
+    others = (
+        encoder.max_length,
+        vocab_size,
+        spec.evaluation.stride,
+        spec.training.seed if spec.data.eval_fraction else None,
+        spec.model_options.special_tokens,
+        encoder.encoder.leading_ids.tolist(),
+        sorted((name, str(token)) for name, token in encoder.encoder.tokenizer.special_tokens_map.items()),
+    )
+    return text_hash(
+        code_identity(), content, encoder.encoder.identity(), *encoder.template.sources, options, repr(others)
+    )

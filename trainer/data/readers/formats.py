@@ -1,0 +1,100 @@
+"""Choosing a file's reader. Its content counts for more than its name, which an upload may have lost."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TextIO
+
+from tuneyard.trainer.data.readers import arrow, json_rows, plain_text, tables
+from tuneyard.trainer.data.readers.decoding import choose_encoding, open_bytes, open_text, read_errors
+from tuneyard.trainer.data.records import BadFileError, Row, RunningText
+from tuneyard.trainer.data.report import FileReport
+
+FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".txt", ".text", ".md", ".raw"), "text"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+_HEAD_CHARACTERS = 1 << 20
+_UNSUPPORTED = {
+    b"PK\x03\x04": "is a zip archive or an Office document; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Office document; save it as CSV",
+    b"%PDF-": "is a PDF; extract its text",
+    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard; unpack it, or use gzip",
+    b"SQLite format 3\x00": "is an SQLite database; export it as CSV or JSONL",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data; run git lfs pull",
+    **dict.fromkeys(
+        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
+        "is a pickle, which can run code and is never read; save the data as JSONL or Parquet",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None
+    encoding: str | None
+    text_unit: plain_text.TextUnit
+    running_text: bool
+    """Whether a whole text file may come as `RunningText`."""
+    is_header: tables.HeaderTest
+
+
+def format_suffix(name: str) -> str:
+    """The ending that tells the format, as `.csv` in `a.CSV.gz`."""
+    path = PurePosixPath(name.lower())
+    return (PurePosixPath(path.stem) if path.suffix in (".gz", ".bz2", ".xz") else path).suffix
+
+
+def read_file(
+    path: Path, suffix: str, options: ReadOptions, report: FileReport, on_position: Callable[[int], None]
+) -> Iterator[Row]:
+    """The file's rows. How it was read goes into `report`, and the bytes consumed so far to `on_position`."""
+    with read_errors():
+        with open_bytes(path) as stream:
+            start = stream.read(512)
+        for magic, problem in _UNSUPPORTED.items():
+            if start.startswith(magic):
+                raise BadFileError(problem)
+        if start[257:262] == b"ustar" and b"\x00" in start:
+            raise BadFileError("is a tar archive; unpack it")
+        if columnar := arrow.format_of(start):
+            report.format, report.unit = columnar, "row"
+            yield from arrow.read_rows(path, columnar, on_position)
+            return
+
+        report.encoding = choose_encoding(path, start, options.encoding, report.warnings)
+        with open_text(path, report.encoding) as text:
+            head = text.read(_HEAD_CHARACTERS).lstrip("\ufeff")
+        if "\x00" in head[:4096].rstrip("\x00"):
+            raise BadFileError("is not text, Parquet or Arrow; if it is text, set data.encoding")
+        report.format = options.format or _detect(head, suffix, options, report)
+        with open_text(path, report.encoding, on_position) as text:
+            yield from _text_rows(text, head, options, report)
+
+
+def _detect(head: str, suffix: str, options: ReadOptions, report: FileReport) -> str:
+    named = FORMAT_OF_SUFFIX.get(suffix)
+    if json_rows.looks_like_json(head):
+        return "json"
+    if named == "csv" or tables.looks_like_table(head, options.is_header):
+        return "csv"
+    if named in ("parquet", "arrow"):
+        raise BadFileError(
+            f"is not the {named.capitalize()} file that its name says; copy it again, or set data.format"
+        )
+    if named is None:
+        report.warnings.append("is read as plain text; if it is a table or JSON, set data.format")
+    return named or "text"
+
+
+def _text_rows(text: TextIO, head: str, options: ReadOptions, report: FileReport) -> Iterator[Row]:
+    if report.format == "json":
+        return json_rows.read_rows(text, head, report)
+    if report.format == "csv":
+        return tables.read_rows(text, head, options.is_header, report)
+    if options.text_unit == "file" and options.running_text:
+        return iter([Row(1, RunningText(plain_text.read_pieces(text)), 0)] if head.strip() else [])
+    return plain_text.read_rows(text, options.text_unit)

@@ -1,0 +1,156 @@
+"""CSV and its relatives. Every cell stays the text that it is."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple, TextIO
+
+from tuneyard.trainer.data.readers.decoding import MAX_ROW_CHARACTERS, numbered_lines, too_long
+from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row, excerpt
+from tuneyard.trainer.data.report import FileReport, counted
+from tuneyard.trainer.data.values import ConflictingKeys, plain_name
+
+HeaderTest = Callable[[Iterable[str]], bool]
+
+_DELIMITERS = (",", "\t", ";", "|")
+_MOST_TITLE_LINES = 20
+
+
+class _Layout(NamedTuple):
+    line: int
+    """The header's."""
+    delimiter: str
+    names: list[str]
+    padded: bool
+    """Whether a space follows each delimiter."""
+
+
+def looks_like_table(head: str, is_header: HeaderTest) -> bool:
+    """Prose can start with a word such as "Text", so the rows below must have the header's width too."""
+    layout = _find_header(head, is_header)
+    if layout is None or len(layout.names) < 2 or any(len(name.split()) > 3 for name in layout.names):
+        return False
+    rows = islice(filter(None, csv.reader(head.split("\n")[layout.line :], delimiter=layout.delimiter)), 5)
+    try:
+        widths = [len(row) for row in rows]
+    except csv.Error:
+        return False
+    return widths.count(len(layout.names)) > len(widths) / 2
+
+
+def _find_header(head: str, is_header: HeaderTest) -> _Layout | None:
+    lines = [line[: 1 << 16] for line in head.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]]
+    found = [
+        _Layout(number, delimiter, names, padded=line.count(f"{delimiter} ") == line.count(delimiter) > 0)
+        for number, line in enumerate(lines, 1)
+        for delimiter in _DELIMITERS
+        if is_header(names := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+    ]
+    if not found:
+        return None
+    first = max((layout for layout in found if layout.line == found[0].line), key=lambda layout: len(layout.names))
+    # A title can be a single word that is also a column's name.
+    wider = [layout for layout in found if layout.line <= first.line + 3 and sum(map(bool, layout.names)) > 1]
+    if sum(map(bool, first.names)) == 1 and wider and all(len(name.split()) <= 2 for name in wider[0].names):
+        return wider[0]
+    return first
+
+
+def read_rows(text: TextIO, head: str, is_header: HeaderTest, report: FileReport) -> Iterator[Row]:
+    if not head.strip():
+        return
+    layout = _find_header(head, is_header)
+    if layout is None:
+        first = next(line for line in head.split("\n") if line.strip() and not line.startswith("sep="))
+        raise BadFileError(
+            f"has no header that names messages, a prompt and a response, text or input_ids; it starts with "
+            f"{excerpt(first, 120)}. Add a header, or name its columns in data.columns"
+        )
+    above = [line for line in head.split("\n", layout.line)[: layout.line - 1] if re.search(r"\w", line)]
+    if titles := [line for line in above if not line.startswith("sep=")]:
+        report.warnings.append(
+            f"has its header on line {layout.line}; {counted(len(titles), 'line')} above it not used"
+        )
+
+    # The limit is global to the module, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
+    header = [plain_name(name) for name in layout.names]
+    for line, cells, size in _records(islice(numbered_lines(text), layout.line, None), layout, head):
+        if isinstance(cells, BrokenRowError):
+            yield Row(line, cells, size)
+        elif (
+            len(cells) > 1
+            and cells[0].lower().strip() == layout.names[0].lower().strip()
+            and list(map(plain_name, cells)) == header
+        ):
+            report.warnings[:] = dict.fromkeys([*report.warnings, "repeats its header, which is skipped"])
+        elif any(cell.strip() for cell in cells):
+            yield Row(line, _named(cells, layout), size)
+
+
+def _is_unquoted(head: str, layout: _Layout) -> bool:
+    """Many tab-separated files know no quoting: a quotation mark at the start of a cell is part of the text."""
+    if layout.delimiter != "\t":
+        return False
+    body = head.split("\n")[layout.line : -1] or head.split("\n")[layout.line :]
+    if any(line.count("\t") != len(layout.names) - 1 for line in body if line.strip()):
+        return False
+    try:
+        for line in body:
+            list(csv.reader(io.StringIO(line), delimiter="\t", strict=True, skipinitialspace=layout.padded))
+    except csv.Error:
+        return len(layout.names) > 1
+    return False
+
+
+def _records(
+    lines: Iterator[tuple[int, str]], layout: _Layout, head: str
+) -> Iterator[tuple[int, list[str] | BrokenRowError, int]]:
+    first = last = size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal first, last, size
+        for last, line in lines:
+            first, size = first or last, size + len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_long(first)
+            yield line
+
+    reader = csv.reader(
+        feed(),
+        delimiter=layout.delimiter,
+        skipinitialspace=layout.padded,
+        quoting=csv.QUOTE_NONE if _is_unquoted(head, layout) else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
+    while True:
+        cells: list[str] | BrokenRowError
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            problem = "has a quotation mark that is not closed or not doubled"
+            advice = 'put the whole cell in quotes, and write each " inside it as ""'
+            # Skipping it would also skip the rows that the open quote has swallowed.
+            if last > first:
+                raise BadFileError(f"{problem}, from line {first} to line {last}; {advice}") from None
+            cells = BrokenRowError(f"{problem}; {advice}")
+        yield first, cells, size
+        first = size = 0
+
+
+def _named(cells: list[str], layout: _Layout) -> dict[str, Any] | BrokenRowError:
+    width = max(index for index, name in enumerate(layout.names, 1) if name.strip())
+    if len(cells) < width or any(cell.strip() for cell in cells[len(layout.names) :]):
+        advice = f"put cells that hold {layout.delimiter!r} or a line break in quotes"
+        return BrokenRowError(f"has {counted(len(cells), 'cell')} where the header has {width}; {advice}")
+    row: dict[str, Any] = {}
+    for name, cell in zip(layout.names, cells, strict=False):
+        if name in row and name.strip() and row[name] != cell:
+            row = ConflictingKeys(row)
+            row.key = name
+        row[name] = cell
+    return row

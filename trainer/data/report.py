@@ -1,0 +1,119 @@
+"""The content of `data_report.json`: what became of every row."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Unit = Literal["line", "row"]
+
+
+class _Documented(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class RowGroup(_Documented):
+    """Rows of one file with one thing in common."""
+
+    source: str
+    reason: str
+    message: str
+    unit: Unit
+    """What `lines` counts, from 1: lines of text, or rows where a format has no lines."""
+    lines: list[int]
+
+    def describe(self, most: int = 5) -> str:
+        shown = ", ".join(map(str, self.lines[:most]))
+        more = f" and {len(self.lines) - most:,} more" if len(self.lines) > most else ""
+        return f"{self.source}, {self.unit}{'s' if len(self.lines) > 1 else ''} {shown}{more}: {self.message}"
+
+
+class FileReport(_Documented):
+    source: str
+    format: str
+    encoding: str | None = None
+    unit: Unit = "line"
+    rows: int = 0
+    first_unused: int | None = None
+    """The first line past `max_examples`."""
+    warnings: list[str] = []
+
+
+class SplitReport(_Documented):
+    """With one example per row, `rows` is `examples + dropped + held_out + past_max_examples`."""
+
+    rows: int = 0
+    examples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    truncated: int = 0
+    dropped: int = 0
+    """Rows that gave no example, the invalid ones included."""
+    invalid: int = 0
+    held_out: int = 0
+    past_max_examples: int = 0
+    duplicates: int = 0
+    """Examples that repeat an earlier one. They are kept."""
+    tail_tokens: int | None = None
+    """With blocks, the tokens after the last full block."""
+    shapes: dict[str, int] = {}
+    files: list[FileReport] = []
+    truncated_rows: list[RowGroup] = []
+    dropped_rows: list[RowGroup] = []
+    held_out_rows: list[RowGroup] = []
+    duplicate_rows: list[RowGroup] = []
+    noted_rows: list[RowGroup] = []
+    """Rows that are used, but perhaps not as their author meant."""
+
+    def counts(self) -> str:
+        line = (
+            f"{counted(self.rows, 'row')}, {counted(self.examples, 'example')}, "
+            f"{counted(self.tokens, 'token')} of which {self.supervised_tokens:,} are targets"
+        )
+        others = {
+            "truncated": self.truncated,
+            "dropped": self.dropped,
+            "held out": self.held_out,
+            "past max_examples": self.past_max_examples,
+            "repeated": self.duplicates,
+        }
+        listed = ", ".join(f"{count:,} {what}" for what, count in others.items() if count)
+        return f"{line}; {listed}" if listed else line
+
+    def problems(self) -> list[str]:
+        return describe_groups("Dropped", self.dropped_rows) + describe_groups("Truncated", self.truncated_rows)
+
+
+class DataReport(SplitReport):
+    """The top-level counts are those of the training data."""
+
+    format_version: Literal[1] = 1
+    max_length: int
+    eval: SplitReport | None = None
+    overlap: int = 0
+    """Evaluation examples that are also training examples."""
+    overlap_rows: list[RowGroup] = []
+    warnings: list[str] = []
+
+    def summary_lines(self) -> list[str]:
+        lines = [f"Training data: {self.counts()}", *self.problems()]
+        if self.eval is not None:
+            lines += [f"Evaluation data: {self.eval.counts()}", *self.eval.problems()]
+        return [printable(line) for line in lines + [f"Warning: {warning}" for warning in self.warnings]]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_groups(title: str, groups: Sequence[RowGroup], most: int = 5) -> list[str]:
+    prefix = f"{title}: " if title else ""
+    lines = [prefix + group.describe() for group in groups[:most]]
+    if rest := sum(len(group.lines) for group in groups[most:]):
+        lines.append(f"{prefix}{counted(rest, 'more row')}, listed in data_report.json")
+    return lines
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

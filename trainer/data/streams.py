@@ -1,0 +1,151 @@
+"""Text that runs on across rows: blocks for training, and overlapping windows for perplexity."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tuneyard.trainer.data.chunks import Chunk, cut_into_chunks, encode_chunks
+from tuneyard.trainer.data.encoding import RowEncoder
+from tuneyard.trainer.data.examples import ExampleWriter
+from tuneyard.trainer.data.ledger import Ledger
+from tuneyard.trainer.data.parallel import map_batches
+from tuneyard.trainer.data.records import (
+    IGNORE_INDEX,
+    BrokenRowError,
+    Ids,
+    Remark,
+    Row,
+    RunningText,
+    Text,
+    Tokens,
+    UnusableRowError,
+)
+
+Rows = Iterator[tuple[int, Row]]
+"""Each row with the number of its file."""
+
+
+class WindowCutter:
+    """Cuts a stream of ids into windows that start `stride` apart, each scoring what no earlier one covered."""
+
+    def __init__(self, writer: ExampleWriter, length: int, stride: int, limit: int | None = None) -> None:
+        self._writer, self._length, self._stride, self._limit = writer, length, stride, limit
+        self._pending: Ids = np.empty(0, dtype=np.int32)
+        self._covered = 0
+        self._origin = (0, 0)
+
+    @property
+    def is_full(self) -> bool:
+        return self._limit is not None and self._writer.count >= self._limit
+
+    def feed(self, ids: Ids, file: int, line: int) -> None:
+        if not len(self._pending):
+            self._origin = (file, line)
+        self._pending = np.concatenate([self._pending, ids])
+        while len(self._pending) >= self._length and not self.is_full:
+            self._write(self._pending[: self._length])
+            self._pending, self._covered = self._pending[self._stride :], self._length - self._stride
+            self._origin = (file, line)
+
+    def finish(self) -> int:
+        """Write the last, shorter window if it has a target, and return how many tokens were left for it."""
+        if self.is_full:
+            return 0
+        if len(self._pending) > max(self._covered, 1):
+            self._write(self._pending)
+        return len(self._pending) - self._covered
+
+    def _write(self, ids: Ids) -> None:
+        labels = ids.copy()
+        labels[: max(self._covered, 1)] = IGNORE_INDEX
+        self._writer.add(Tokens(ids.copy(), labels), *self._origin)
+
+
+class _Step(NamedTuple):
+    """A chunk of a row's text, or the reason why the row has none."""
+
+    file: int
+    line: int
+    chunk: Chunk
+    remarks: list[Remark]
+    dropped: Remark | None = None
+
+
+def write_blocks(
+    rows: Rows, encoder: RowEncoder, writer: ExampleWriter, ledger: Ledger, limit: int | None, cores: int
+) -> None:
+    cutter = WindowCutter(writer, encoder.max_length, encoder.max_length, limit)
+
+    def steps() -> Iterator[_Step]:
+        for file, row in rows:
+            if cutter.is_full:
+                ledger.leave_unused(file, row.line)
+                continue
+            remarks: list[Remark] = []
+            try:
+                for chunk in cut_into_chunks(_pieces(row, encoder, remarks, 'data.text_mode "blocks"')):
+                    yield _Step(file, row.line, chunk, remarks)
+                    if cutter.is_full:
+                        break
+            except UnusableRowError as error:
+                yield _Step(file, row.line, Chunk("", "", first=True, last=True), [], error.remark)
+
+    def encode(batch: list[_Step]) -> list[Ids]:
+        return encode_chunks(encoder.encoder, [step.chunk for step in batch])
+
+    for step, ids in map_batches(encode, steps(), lambda step: len(step.chunk.text), cores):
+        if cutter.is_full:
+            if step.chunk.first:
+                ledger.leave_unused(step.file, step.line)
+        elif step.dropped:
+            ledger.drop(step.file, step.line, step.dropped)
+        else:
+            cutter.feed(encoder.framed(ids, step.chunk), step.file, step.line)
+            ledger.shapes["text"] += step.chunk.first
+            if step.chunk.last or cutter.is_full:
+                ledger.note(step.file, step.line, step.remarks)
+            if cutter.is_full:
+                ledger.note(step.file, step.line, [Remark("partly_used", "data.max_examples is reached in this text")])
+    ledger.tail_tokens = cutter.finish()
+    ledger.end_ids.add(encoder.encoder.end_id)
+
+
+def write_windows(rows: Rows, encoder: RowEncoder, cutter: WindowCutter, ledger: Ledger, cores: int) -> None:
+    """The usual perplexity protocol: all rows joined by two newlines and tokenized as one text."""
+    origin = (0, 0)
+
+    def pieces() -> Iterator[str]:
+        nonlocal origin
+        separator = ""
+        for file, row in rows:
+            remarks: list[Remark] = []
+            try:
+                text = "".join(_pieces(row, encoder, remarks, "evaluation.stride", allow_blank=True))
+            except UnusableRowError as error:
+                ledger.drop(file, row.line, error.remark)
+                continue
+            ledger.note(file, row.line, remarks)
+            ledger.shapes["text"] += 1
+            origin = (file, row.line)
+            yield separator + text
+            separator = "\n\n"
+
+    def encode(batch: list[_Step]) -> list[Ids]:
+        return encode_chunks(encoder.encoder, [step.chunk for step in batch])
+
+    steps = (_Step(*origin, chunk, []) for chunk in cut_into_chunks(pieces()))
+    for step, ids in map_batches(encode, steps, lambda step: len(step.chunk.text), cores):
+        cutter.feed(encoder.framed(ids, step.chunk, end=False), step.file, step.line)
+    cutter.finish()
+
+
+def _pieces(
+    row: Row, encoder: RowEncoder, remarks: list[Remark], setting: str, *, allow_blank: bool = False
+) -> Iterable[str]:
+    record = encoder.shapes.read(row.value, remarks)
+    if isinstance(record, Text):
+        return [encoder.checked_text(record.text, remarks, allow_blank=allow_blank)]
+    if isinstance(record, RunningText):
+        return (encoder.checked_text(piece, remarks, allow_blank=True) for piece in record.pieces)
+    raise BrokenRowError(f"is not plain text, which {setting} needs; remove that setting, or set data.columns.text")

@@ -1,0 +1,69 @@
+"""Loading a model's tokenizer and fitting it to the spec."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.spec import Spec
+from tuneyard.trainer.data.templates import ChatTemplate
+from tuneyard.trainer.data.text_encoder import leading_ids
+from tuneyard.trainer.data.turns import TurnFinder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+ADDED_END_TOKEN = "<|end_of_text|>"
+
+
+def load_tokenizer(folder: Path, spec: Spec) -> PreTrainedTokenizerBase:
+    """The folder's tokenizer, with an end token, a pad token, and the spec's special tokens and chat template."""
+    tokenizer = _read(folder, spec)
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": ADDED_END_TOKEN})
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    wanted = dict.fromkeys(spec.model_options.special_tokens)
+    if new := [token for token in wanted if token not in tokenizer.all_special_tokens]:
+        tokenizer.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
+    if spec.data.chat_template is not None:
+        tokenizer.chat_template = spec.data.chat_template
+        # It is exported even if no row is a chat, so it is tried now.
+        TurnFinder(ChatTemplate(tokenizer))
+    return tokenizer
+
+
+def _read(folder: Path, spec: Spec) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    options = spec.model_options
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=options.trust_remote_code, local_files_only=True
+        )
+        # Given a config and no tokenizer files, transformers makes up a tokenizer of special tokens only.
+        usable = len(tokenizer) - len(tokenizer.added_tokens_decoder) > 1
+    except Exception as error:  # Each tokenizer format fails in its own way, Rust's with a bare Exception.
+        if "trust_remote_code" in str(error):
+            cause = "needs code that comes with the model; if you trust it, set model.trust_remote_code"
+        else:
+            detail = " ".join(str(error).replace(str(folder), options.name).split())[:300]
+            cause = f"cannot be loaded ({detail}); save a working one beside the model with save_pretrained"
+        raise RunError(ErrorCode.MODEL_UNSUPPORTED, f"The tokenizer of {options.name} {cause}.") from error
+    if not usable:
+        raise RunError(
+            ErrorCode.MODEL_UNSUPPORTED,
+            f"{options.name} has no tokenizer files. Save its tokenizer beside the model with save_pretrained.",
+        )
+    return tokenizer
+
+
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, *, chat: bool) -> list[int]:
+    """The ids from which a model trained on this tokenizer's examples should continue."""
+    if chat:
+        text, lead = TurnFinder(ChatTemplate(tokenizer)).prompt(prompt), []
+    else:
+        text, lead = prompt, leading_ids(tokenizer)
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return ids if ids[: len(lead)] == lead else lead + ids
