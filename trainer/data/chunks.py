@@ -9,9 +9,8 @@ from tuneyard.trainer.data.text_encoder import TextEncoder
 
 CHUNK_CHARACTERS = 1 << 16
 _CONTEXT_CHARACTERS = 32
-# No token spans the gap before a space between two words. Scripts without spaces are cut at a line's start,
-# or else before punctuation.
-_CUTS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\n)(?=\w)", r"(?<=\w)(?=[^\w\s'|>])")]
+# No token spans the gap before a space between two words. Scripts without spaces are cut where a phrase ends.
+_CUTS = [re.compile(rf"(?<=\w)(?={after})") for after in (r" \w", r"\s", r"[.,\u3001\u3002\uff0c]")]
 
 
 class Chunk(NamedTuple):

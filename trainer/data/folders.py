@@ -44,8 +44,8 @@ def list_folder(folder: Path, source: str, side: str, warnings: list[str]) -> li
     """The data files, as paths inside `folder`."""
     members = in_natural_order(_walk(folder, folder.resolve(), source, ()))
     if "dataset_dict.json" in members:
-        split = _choose_split(_saved_list(folder, "dataset_dict.json", "splits", source), source, side, warnings)
-        return _saved_dataset(folder, f"{split}/", members, source)
+        chosen = _choose_split(_saved_list(folder, "dataset_dict.json", "splits", source), source, side, warnings)
+        return _saved_dataset(folder, f"{chosen}/", members, source)
     if "state.json" in members and "dataset_info.json" in members:
         return _saved_dataset(folder, "", members, source)
 

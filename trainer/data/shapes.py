@@ -18,6 +18,7 @@ USUAL_NAMES = {
     "response": ("response", "completion", "output", "answer", "solution", "target", "targets", "reply", "assistant"),
     "text": ("text", "content", "document"),
 }
+_PARTS = {"chat": ("messages",), "pair": ("prompt", "response"), "text": ("text",)}
 
 
 class Shapes:
@@ -33,10 +34,7 @@ class Shapes:
             else tuple(name for name in names if name not in taken)
             for part, names in USUAL_NAMES.items()
         }
-        self._shape = None
-        for shape, parts in {"text": ["text"], "pair": ["prompt", "response"], "chat": ["messages"]}.items():
-            if any(part in self._chosen for part in parts):
-                self._shape = shape
+        self._chosen_shapes = [shape for shape, parts in _PARTS.items() if not self._chosen.keys().isdisjoint(parts)]
 
     def is_header(self, cells: Iterable[str]) -> bool:
         """Whether a table with these column names can be trained on."""
@@ -50,9 +48,9 @@ class Shapes:
             "pair": has["response"] and (has["prompt"] or has["input"]),
             "text": has["text"],
         }
-        return found[self._shape] if self._shape else any(found.values()) or "input_ids" in names
+        return any(found[shape] for shape in self._chosen_shapes or found) or found["chat"] or "input_ids" in names
 
-    def read(self, value: Any, remarks: list[Remark]) -> Record:
+    def read(self, value: Any, remarks: list[Remark], *, prefer_text: bool = False) -> Record:
         if isinstance(value, BrokenRowError):
             raise value
         if isinstance(value, Text | RunningText):
@@ -62,25 +60,38 @@ class Shapes:
         if not isinstance(value, dict):
             raise BrokenRowError(f'should be an object such as {{"text": "..."}}, but is {excerpt(value)}')
         fields = Fields(value)
-        shape = self._shape or self._detect(fields)
+        if prefer_text and self._has(fields, "text"):
+            shape = "text"
+        else:
+            shape = self._choose(fields) if self._chosen_shapes else self._detect(fields)
         if shape == "tokens":
             return read_tokens(fields, self._vocab_size, remarks)
         if shape == "text":
-            if not self._shape and any(self._filled(fields, part) for part in ("prompt", "response")):
+            if "text" not in self._chosen and any(self._filled(fields, part) for part in ("prompt", "response")):
                 message = "only the text is used, not the prompt or response beside it; data.columns can pair them"
                 remarks.append(Remark("unused_column", message))
             return Text(as_text(self._required(fields, "text"), "the text"))
         chat = self._chat(fields) if shape == "chat" else self._pair(fields, remarks)
         return self._with_system(chat, fields, remarks)
 
-    def _detect(self, fields: Fields) -> str:
+    def _choose(self, fields: Fields) -> str:
+        """Other sources may be chats or token ids. Guessing any further would hide a mistake in `columns`."""
+        for shape in self._chosen_shapes:
+            if any(_follow(fields, self._chosen[part]) is not None for part in _PARTS[shape] if part in self._chosen):
+                return shape
+        return self._unmistakable(fields) or self._chosen_shapes[0]
+
+    def _unmistakable(self, fields: Fields) -> str | None:
         if not is_blank(fields.get("input_ids")):
             return "tokens"
-        is_pair = self._has(fields, "response") and (self._has(fields, "prompt") or self._has(fields, "input"))
-        # A table of mixed shapes has every column in every row, so filled columns come before present ones.
         chats = [fields.get(name) for name in self._filled(fields, "messages")]
-        if any(not isinstance(chat, str) or chat.lstrip().startswith("[") for chat in chats):
-            return "chat"
+        return "chat" if any(not isinstance(chat, str) or chat.lstrip().startswith("[") for chat in chats) else None
+
+    def _detect(self, fields: Fields) -> str:
+        # A table of mixed shapes has every column in every row, so filled columns come before present ones.
+        if shape := self._unmistakable(fields):
+            return shape
+        is_pair = self._has(fields, "response") and (self._has(fields, "prompt") or self._has(fields, "input"))
         if is_pair and (self._filled(fields, "prompt") or self._filled(fields, "response")):
             return "pair"
         if self._has(fields, "text"):

@@ -91,10 +91,7 @@ def write_blocks(
             except UnusableRowError as error:
                 yield _Step(file, row.line, Chunk("", "", first=True, last=True), [], error.remark)
 
-    def encode(batch: list[_Step]) -> list[Ids]:
-        return encode_chunks(encoder.encoder, [step.chunk for step in batch])
-
-    for step, ids in map_batches(encode, steps(), lambda step: len(step.chunk.text), cores):
+    for step, ids in _tokenized(steps(), encoder, cores):
         if cutter.is_full:
             if step.chunk.first:
                 ledger.leave_unused(step.file, step.line)
@@ -131,19 +128,23 @@ def write_windows(rows: Rows, encoder: RowEncoder, cutter: WindowCutter, ledger:
             yield separator + text
             separator = "\n\n"
 
+    steps = (_Step(*origin, chunk, []) for chunk in cut_into_chunks(pieces()))
+    for step, ids in _tokenized(steps, encoder, cores):
+        cutter.feed(encoder.framed(ids, step.chunk, end=False), step.file, step.line)
+    cutter.finish()
+
+
+def _tokenized(steps: Iterable[_Step], encoder: RowEncoder, cores: int) -> Iterator[tuple[_Step, Ids]]:
     def encode(batch: list[_Step]) -> list[Ids]:
         return encode_chunks(encoder.encoder, [step.chunk for step in batch])
 
-    steps = (_Step(*origin, chunk, []) for chunk in cut_into_chunks(pieces()))
-    for step, ids in map_batches(encode, steps, lambda step: len(step.chunk.text), cores):
-        cutter.feed(encoder.framed(ids, step.chunk, end=False), step.file, step.line)
-    cutter.finish()
+    return map_batches(encode, steps, lambda step: len(step.chunk.text), cores)
 
 
 def _pieces(
     row: Row, encoder: RowEncoder, remarks: list[Remark], setting: str, *, allow_blank: bool = False
 ) -> Iterable[str]:
-    record = encoder.shapes.read(row.value, remarks)
+    record = encoder.shapes.read(row.value, remarks, prefer_text=True)
     if isinstance(record, Text):
         return [encoder.checked_text(record.text, remarks, allow_blank=allow_blank)]
     if isinstance(record, RunningText):

@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.trainer.data.records import BrokenRowError, Message
+from tuneyard.trainer.data.report import printable
 from tuneyard.trainer.data.text_encoder import leading_ids
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         source = tokenizer.chat_template or default_template(tokenizer)
-        named = source if isinstance(source, dict) else {"default": source}
+        named: dict[str, str] = source if isinstance(source, dict) else {"default": source}
         plain = named.get("default") or next(iter(named.values()))
         originals = (plain, named.get("tool_use", plain))
         self.sources = tuple(
@@ -66,5 +67,5 @@ class ChatTemplate:
                 tokenize=False,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise BrokenRowError(f"the chat template fails: {' '.join(str(error).split())[:200]}") from error
+            raise BrokenRowError(f"the chat template fails: {printable(str(error)[:200])}") from error
         return text

@@ -110,7 +110,7 @@ class TurnFinder:
                 remarks.append(Remark("left_out_by_template", lost))
             elif chat.trained[index] and rendering.end_of(index) is None:
                 raise BrokenRowError(f"the chat template leaves out message {index + 1}; set data.chat_template")
-            if chat.trained[index] and message.get("reasoning_content", "").strip() not in rendering.text:
+            if chat.trained[index] and _reasoning(message) not in rendering.text:
                 remarks.append(Remark("left_out_by_template", "the chat template leaves out a turn's reasoning"))
         if chat.tools and self.template.render(self._adapt(chat.messages), None) == rendering.text:
             remarks.append(Remark("left_out_by_template", "the chat template leaves out the list of tools"))
@@ -127,7 +127,7 @@ class TurnFinder:
             else:
                 prompt = self._tail(messages[:index], tools, prompt=True)
             if prompt:
-                return after + shared_length(prompt, text[after:inside])
+                return after + _shared_tags(prompt, text[after:inside])
         # Nothing precedes the turn, or no generation prompt says where it starts.
         content = messages[index]["content"].strip()
         if (index, 0) in rendering.places and text.endswith(content, 0, inside):
@@ -150,7 +150,10 @@ class TurnFinder:
         """What the template writes after the last message, when the chat stops there."""
         marked = [*messages[:-1], with_marks(messages[-1], 0)]
         text, places = without_marks(self.template.render(marked, tools, prompt=prompt))
-        return text[max(places.values(), default=len(text)) :]
+        place = max(places.values(), default=len(text))
+        # The mark can change what follows it, in a template that looks at how a message ends.
+        real = self.template.render(messages, tools, prompt=prompt)
+        return real[place:] if real.startswith(text[:place]) else text[place:]
 
     def _adapt(self, messages: list[Message]) -> list[Message]:
         if not self._arguments_as_text:
@@ -222,6 +225,19 @@ class TurnFinder:
         except BrokenRowError:  # Rows with tool results will say so themselves.
             return
         self._headers["tool"] = Header(prompt, prompt[: shared_length(prompt, header)])
+
+
+def _reasoning(message: Message) -> str:
+    thought, closed, _ = message["content"].partition("</think>")
+    reasoning: str = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")
+    return reasoning.strip()
+
+
+def _shared_tags(prompt: str, text: str) -> int:
+    """How far the two agree. `<think>` and `<tool_call>` have nothing in common."""
+    length = shared_length(prompt, text)
+    opened = prompt.rfind("<", 0, length)
+    return opened if length < len(prompt) and opened > prompt.rfind(">", 0, length) else length
 
 
 def _with_text_arguments(message: Message) -> Message:

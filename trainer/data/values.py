@@ -52,14 +52,17 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise BrokenRowError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise BrokenRowError(
-            f"is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
-        ) from None
+        raise BrokenRowError(f"is not valid JSON {syntax_problem(text, error.pos, error.msg)}") from None
     except ValueError:
         raise BrokenRowError("holds a number with thousands of digits; put it in quotes") from None
     if is_too_deep(value, text):
         raise BrokenRowError(TOO_DEEP)
     return value
+
+
+def syntax_problem(text: str, position: int, problem: str) -> str:
+    found = text[position : position + 30].rstrip()
+    return f"{f'at {excerpt(found)}' if found else 'where it ends'} ({problem.removesuffix(' at')})"
 
 
 def is_too_deep(value: Any, source: str) -> bool:

@@ -12,6 +12,7 @@ from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row
 from tuneyard.trainer.data.values import parse_json
 
 _BATCH_ROWS = 128
+_BATCH_BYTES = 1 << 20
 
 
 def format_of(start: bytes) -> str | None:
@@ -25,11 +26,14 @@ def read_rows(path: Path, file_format: str, on_position: Callable[[int], None]) 
     try:
         with open_bytes(path) as stream:
             for batch in _batches(stream, file_format):
-                for start in range(0, len(batch), _BATCH_ROWS):
-                    part = batch.slice(start, _BATCH_ROWS)
+                # As Python objects, rows take many times their size.
+                step = min(_BATCH_ROWS, max(1, len(batch) * _BATCH_BYTES // max(batch.nbytes, 1)))
+                for start in range(0, len(batch), step):
+                    part = batch.slice(start, step)
+                    row_size = part.nbytes // len(part)
                     for row in part.to_pylist():
                         number += 1
-                        yield Row(number, _as_saved(row, part.schema), part.nbytes // len(part))
+                        yield Row(number, _as_saved(row, part.schema), row_size)
                 on_position(min(stream.tell(), size))
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise BadFileError(f"is damaged or cut off ({str(error)[:200]}); copy or export it again") from error

@@ -15,6 +15,8 @@ from typing import IO, Any, TextIO, cast
 from tuneyard.trainer.data.records import BadFileError
 
 MAX_ROW_CHARACTERS = 16 << 20
+HEAD_CHARACTERS = 1 << 20
+"""How much of a file is looked at to tell its format and layout."""
 
 _BLOCK = 1 << 20
 _COMPRESSIONS: dict[re.Pattern[bytes], Callable[..., Any]] = {
@@ -29,6 +31,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _STRAY_BYTES = re.compile("[\udc80-\udcff]+")
 
 
@@ -92,6 +95,11 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
         yield number, line.lstrip("\ufeff").removesuffix("\x1a")
 
 
+def is_binary(text: str) -> bool:
+    """A stray NUL does not make a file binary, but one control character in twenty does."""
+    return len(_CONTROLS.findall(text)) > max(2, len(text) / 20)
+
+
 def choose_encoding(path: Path, start: bytes, stated: str | None, warnings: list[str]) -> str:
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return marked
@@ -101,7 +109,7 @@ def choose_encoding(path: Path, start: bytes, stated: str | None, warnings: list
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 8 and min(even, odd) <= max(even, odd) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if b"\x00" in start:
+    if is_binary(start.decode("latin-1")):
         return "utf-8"
 
     decoded, stray, in_runs = _count_non_ascii(path)
@@ -120,7 +128,7 @@ def choose_encoding(path: Path, start: bytes, stated: str | None, warnings: list
 def _count_non_ascii(path: Path) -> tuple[int, int, int]:
     """Characters that are valid UTF-8, bytes that are not, and how many of those stand in runs of three or more."""
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    decoded = stray = in_runs = 0
+    decoded = stray = in_runs = unbroken = 0
     with open_bytes(path) as stream:
         while block := stream.read(_BLOCK):
             text = decoder.decode(block)
@@ -129,7 +137,8 @@ def _count_non_ascii(path: Path) -> tuple[int, int, int]:
                 decoded += len(text) - len(text.encode("ascii", "ignore")) - sum(runs)
                 stray += sum(runs)
                 in_runs += sum(run for run in runs if run > 2)
-            # An endless line is refused by its reader, without unpacking the rest here first.
-            if stream.tell() == 4 * MAX_ROW_CHARACTERS and b"\n" not in block and b"\r" not in block and not stray:
+            # A line that is too long should be refused quickly, not after all of it has been unpacked here.
+            unbroken = 0 if b"\n" in block or b"\r" in block else unbroken + len(block)
+            if unbroken > 4 * MAX_ROW_CHARACTERS:
                 break
     return decoded, stray + len(decoder.decode(b"", final=True)), in_runs

@@ -6,7 +6,14 @@ from pathlib import Path, PurePosixPath
 from typing import TextIO
 
 from tuneyard.trainer.data.readers import arrow, json_rows, plain_text, tables
-from tuneyard.trainer.data.readers.decoding import choose_encoding, open_bytes, open_text, read_errors
+from tuneyard.trainer.data.readers.decoding import (
+    HEAD_CHARACTERS,
+    choose_encoding,
+    is_binary,
+    open_bytes,
+    open_text,
+    read_errors,
+)
 from tuneyard.trainer.data.records import BadFileError, Row, RunningText
 from tuneyard.trainer.data.report import FileReport
 
@@ -17,7 +24,6 @@ FORMAT_OF_SUFFIX = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-_HEAD_CHARACTERS = 1 << 20
 _UNSUPPORTED = {
     b"PK\x03\x04": "is a zip archive or an Office document; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "is an Office document; save it as CSV",
@@ -67,8 +73,8 @@ def read_file(
 
         report.encoding = choose_encoding(path, start, options.encoding, report.warnings)
         with open_text(path, report.encoding) as text:
-            head = text.read(_HEAD_CHARACTERS).lstrip("\ufeff")
-        if "\x00" in head[:4096].rstrip("\x00"):
+            head = text.read(HEAD_CHARACTERS).lstrip("\ufeff")
+        if is_binary(head[:4096]):
             raise BadFileError("is not text, Parquet or Arrow; if it is text, set data.encoding")
         report.format = options.format or _detect(head, suffix, options, report)
         with open_text(path, report.encoding, on_position) as text:

@@ -9,7 +9,7 @@ from tuneyard.trainer.data.messages import is_message
 from tuneyard.trainer.data.readers.decoding import MAX_ROW_CHARACTERS, numbered_lines, too_long
 from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row, excerpt
 from tuneyard.trainer.data.report import FileReport
-from tuneyard.trainer.data.values import JSON_DECODER, TOO_DEEP, is_too_deep, parse_json
+from tuneyard.trainer.data.values import JSON_DECODER, TOO_DEEP, is_too_deep, parse_json, syntax_problem
 
 _START = re.compile(r'\s*(?:\[\s*)*\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 # An export's envelope, such as {"version": 2, "data": [{...}]}, up to the opening of its list.
@@ -27,9 +27,8 @@ def looks_like_json(head: str) -> bool:
 def read_rows(text: TextIO, head: str, report: FileReport) -> Iterator[Row]:
     lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
     envelope = _ENVELOPE.match(head)
-    if envelope and (
-        any(line.startswith("{") for line in lines[1:] if _parsed(lines[0])) or _opens_chat(head[envelope.end() :])
-    ):
+    # The key of an envelope can also be a key of each row, or hold one row's messages.
+    if envelope and (_opens_chat(head[envelope.end() :]) or (len(lines) > 1 and _parsed(lines[0]))):
         envelope = None
     if not envelope and _is_one_per_line(lines):
         report.format = "jsonl"
@@ -37,7 +36,7 @@ def read_rows(text: TextIO, head: str, report: FileReport) -> Iterator[Row]:
     scanner = _Scanner(text)
     rows = scanner.enveloped(envelope.end()) if envelope else scanner.values()
     # Where rows share a line, only their number tells them apart.
-    if len(lines) < 2 or re.search(r"\}\s*,?\s*\{", lines[0]) or (len(lines) <= 3 and re.search(r"\}\s*,\s*\{", head)):
+    if any(_holds_two_rows(line) for line in lines[:2]) or len(lines) == 1:
         report.unit = "row"
         return (row._replace(line=number) for number, row in enumerate(rows, 1))
     return rows
@@ -60,6 +59,14 @@ def _opens_chat(text: str) -> bool:
         return is_message(JSON_DECODER.raw_decode(text.lstrip()[1:].lstrip())[0])
     except (ValueError, RecursionError):
         return False
+
+
+def _holds_two_rows(line: str) -> bool:
+    try:
+        end = JSON_DECODER.raw_decode(line, line.index("{"))[1]
+    except (ValueError, RecursionError):
+        return False
+    return "{" in line[end:]
 
 
 def _is_one_per_line(lines: list[str]) -> bool:
@@ -137,7 +144,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if not cut_off or not self._read_more():
-                    raise self._invalid(error.msg.removesuffix(" at"), error.pos) from None
+                    raise self._invalid(error.msg, error.pos) from None
             except ValueError:
                 raise self._invalid("a number has thousands of digits", self._position) from None
         source = self._buffer[self._position : end]
@@ -175,6 +182,6 @@ class _Scanner:
 
     def _invalid(self, problem: str, position: int) -> BadFileError:
         line = self._line + self._buffer.count("\n", self._position, position)
-        found = self._buffer[position : position + 30]
-        place = f"before {excerpt(found)}" if found.strip() else "where the file ends"
-        return BadFileError(f"is not valid JSON at line {line}, {place} ({problem}); fix it there")
+        return BadFileError(
+            f"is not valid JSON in line {line}, {syntax_problem(self._buffer, position, problem)}; fix it there"
+        )

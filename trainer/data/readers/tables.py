@@ -1,21 +1,21 @@
 """CSV and its relatives. Every cell stays the text that it is."""
 
 import csv
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from tuneyard.trainer.data.readers.decoding import MAX_ROW_CHARACTERS, numbered_lines, too_long
+from tuneyard.trainer.data.readers.decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, numbered_lines, too_long
 from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row, excerpt
 from tuneyard.trainer.data.report import FileReport, counted
-from tuneyard.trainer.data.values import ConflictingKeys, plain_name
+from tuneyard.trainer.data.values import ConflictingKeys
 
 HeaderTest = Callable[[Iterable[str]], bool]
 
 _DELIMITERS = (",", "\t", ";", "|")
 _MOST_TITLE_LINES = 20
+_REPEATED_HEADER = "repeats its header, which is skipped"
 
 
 class _Layout(NamedTuple):
@@ -76,17 +76,15 @@ def read_rows(text: TextIO, head: str, is_header: HeaderTest, report: FileReport
 
     # The limit is global to the module, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
-    header = [plain_name(name) for name in layout.names]
+    header = [name.strip().lower() for name in layout.names]
     for line, cells, size in _records(islice(numbered_lines(text), layout.line, None), layout, head):
         if isinstance(cells, BrokenRowError):
             yield Row(line, cells, size)
-        elif (
-            len(cells) > 1
-            and cells[0].lower().strip() == layout.names[0].lower().strip()
-            and list(map(plain_name, cells)) == header
-        ):
-            report.warnings[:] = dict.fromkeys([*report.warnings, "repeats its header, which is skipped"])
-        elif any(cell.strip() for cell in cells):
+        elif len(cells) > 1 and [cell.strip().lower() for cell in cells] == header:
+            if _REPEATED_HEADER not in report.warnings:
+                report.warnings.append(_REPEATED_HEADER)
+        # A table copied from a chat or a page ends with the fence that its title line opened.
+        elif any(cell.strip() for cell in cells) and not (cells == ["```"] and head.startswith("```")):
             yield Row(line, _named(cells, layout), size)
 
 
@@ -94,14 +92,16 @@ def _is_unquoted(head: str, layout: _Layout) -> bool:
     """Many tab-separated files know no quoting: a quotation mark at the start of a cell is part of the text."""
     if layout.delimiter != "\t":
         return False
-    body = head.split("\n")[layout.line : -1] or head.split("\n")[layout.line :]
-    if any(line.count("\t") != len(layout.names) - 1 for line in body if line.strip()):
+    body = head.split("\n", layout.line)[-1]
+    lines = body.split("\n")
+    if len(head) >= HEAD_CHARACTERS - 1:
+        lines.pop()
+    if len(layout.names) < 2 or any(line.count("\t") != len(layout.names) - 1 for line in lines if line.strip()):
         return False
     try:
-        for line in body:
-            list(csv.reader(io.StringIO(line), delimiter="\t", strict=True, skipinitialspace=layout.padded))
+        list(csv.reader(lines, delimiter="\t", strict=True, skipinitialspace=layout.padded))
     except csv.Error:
-        return len(layout.names) > 1
+        return True
     return False
 
 
