@@ -21,6 +21,8 @@ PARTS = [{"type": "text", "text": "Say "}, {"type": "text", "text": "hello"}]
         {"instruction": "Say hello", "input": "", "output": "Hello there", "text": "unused"},
         {"question": "Say hello", "answer": "Hello there", "system": None},
         {"input": "Say hello", "output": "Hello there"},
+        {"user": "Say hello", "assistant": "Hello there"},
+        {"user": "u17", "prompt": "Say hello", "response": "Hello there", "target": 1},
         {"prompt": [user("Say hello")], "completion": [assistant("Hello there")]},
     ],
 )
@@ -125,3 +127,9 @@ def test_text_gets_one_start_and_one_end_token(bench):
     assert texts(bench.tokenizer, data.train) == ["<s>Hello</s>"] * 2
     assert set(reasons(data.report.noted_rows)["special_token"]) == {2}
     assert data.end_token_ids == (bench.tokenizer.eos_token_id,)
+
+
+def test_a_texts_author_and_label_are_no_prompt_and_response(bench):
+    data = bench.rows([{"text": "Hello", "user": "u17", "target": 1}])
+    assert texts(bench.tokenizer, data.train) == ["<s>Hello</s>"]
+    assert reasons(data.report.noted_rows) == {"unused_column": [1]}

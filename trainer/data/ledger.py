@@ -67,6 +67,8 @@ class Ledger:
         report.truncated = int(cut.sum())
         if report.truncated:
             message = f"cut at {examples.lengths.max():,} tokens, losing the end; raise data.max_length to keep it"
+            if self.shapes["text"]:
+                message += ", or see data.text_mode and data.split_text_by"
             report.truncated_rows = self.group(examples, cut, Remark("too_long", message))
 
         repeated = np.ones(len(examples), dtype=bool)

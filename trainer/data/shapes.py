@@ -18,6 +18,8 @@ USUAL_NAMES = {
     "response": ("response", "completion", "output", "answer", "solution", "target", "targets", "reply", "assistant"),
     "text": ("text", "content", "document"),
 }
+# These as often name something about a row, so they count only where no other name does.
+_VAGUE_NAMES = frozenset({"user", "human", "assistant", "target", "targets", "reply", "context", "content", "document"})
 _PARTS = {"chat": ("messages",), "pair": ("prompt", "response"), "text": ("text",)}
 
 
@@ -92,7 +94,8 @@ class Shapes:
         if shape := self._unmistakable(fields):
             return shape
         is_pair = self._has(fields, "response") and (self._has(fields, "prompt") or self._has(fields, "input"))
-        if is_pair and (self._filled(fields, "prompt") or self._filled(fields, "response")):
+        filled = self._filled(fields, "prompt") + self._filled(fields, "response")
+        if is_pair and filled and not (_VAGUE_NAMES.issuperset(filled) and self._filled(fields, "text")):
             return "pair"
         if self._has(fields, "text"):
             return "text"
@@ -111,7 +114,8 @@ class Shapes:
         return any(name in fields for name in self._names[part])
 
     def _filled(self, fields: Fields, part: str) -> list[str]:
-        return [name for name in self._names[part] if name in fields and not is_blank(fields.get(name))]
+        names = [name for name in self._names[part] if name in fields and not is_blank(fields.get(name))]
+        return [name for name in names if name not in _VAGUE_NAMES] or names
 
     def _optional(self, fields: Fields, part: str) -> Any:
         if part in self._chosen:
