@@ -110,7 +110,9 @@ def test_broken_json(content, cause):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_and_json_files_mean_the_same(tmp_path, encoding):
     document = SMALLEST | {"name": "2031-01-02", "training": {"learning_rate": 2e-5}}
-    text = "name: 2031-01-02\r\nmodel: org/model\r\ndata: {train: train.jsonl}\r\ntraining:\r\n  learning_rate: 2e-5\r\n"
+    text = (
+        "name: 2031-01-02\r\nmodel: org/model\r\ndata: {train: train.jsonl}\r\ntraining:\r\n  learning_rate: 2e-5\r\n"
+    )
     (tmp_path / "a.yaml").write_text(text, encoding)
     (tmp_path / "a.json").write_text(json.dumps(document), encoding)
     assert read_spec(tmp_path / "a.yaml") == read_spec(tmp_path / "a.json") == parse_spec(document)
@@ -136,9 +138,11 @@ def test_any_value_is_refused_cleanly_or_survives_storage(path, value):
     try:
         spec = parse_spec(merged(SMALLEST, value))
     except SpecError as error:
-        assert all(problem.field.startswith(path[0]) or "evaluation data" in problem.message for problem in error.problems)  # noqa: PT017
+        refusals = error.problems
     else:
+        refusals = []
         assert Spec.model_validate_json(spec.model_dump_json()) == spec
+    assert all(problem.field.startswith(path[0]) for problem in refusals)
 
 
 def test_the_cli_service_and_worker_import_without_torch():

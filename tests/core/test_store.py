@@ -28,7 +28,9 @@ def add(store, key=None, **changes):
 
 def offer(store, job_id, seconds=60, **options):
     stage = store.get(job_id).ticket().stage
-    return store.apply(job_id, transitions.offer, stage=stage, worker="w", slots=[0], seconds=seconds, **options).leases_given
+    return store.apply(
+        job_id, transitions.offer, stage=stage, worker="w", slots=[0], seconds=seconds, **options
+    ).leases_given
 
 
 def start(store, job_id, seconds=60):

@@ -19,7 +19,10 @@ from tuneyard.service.routes.jobs import SPEC_EXAMPLES
 def serve(folder, redis_url):
     port = free_port()
     settings = {"redis_url": redis_url, "storage": folder / "storage", "allowed_roots": folder / "allowed"}
-    with Command(["serve", "--port", port], folder, **settings), httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30) as http:
+    with (
+        Command(["serve", "--port", port], folder, **settings),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30) as http,
+    ):
         wait_until(lambda: http.get("/readyz").is_success)
         yield http
 
@@ -44,7 +47,10 @@ def store(redis_url):
 
 @pytest.fixture
 def spec(api, store):
-    return {"model": "org/model", "data": {"train": api.post("/files", files={"file": ("a.jsonl", b"{}")}).json()["id"]}}
+    return {
+        "model": "org/model",
+        "data": {"train": api.post("/files", files={"file": ("a.jsonl", b"{}")}).json()["id"]},
+    }
 
 
 @pytest.fixture
@@ -135,7 +141,10 @@ def test_an_idempotency_key_makes_one_job(api, spec):
 
 
 def test_listing_pages_and_filters(api, spec):
-    ids = [api.post("/jobs", json=spec | {"name": f"Run {number}", "model": f"m{number % 2}"}).json()["id"] for number in range(5)]
+    ids = [
+        api.post("/jobs", json=spec | {"name": f"Run {number}", "model": f"m{number % 2}"}).json()["id"]
+        for number in range(5)
+    ]
     api.post(f"/jobs/{ids[3]}/cancel")
 
     def listed(**query):
@@ -186,12 +195,22 @@ def test_artifacts_are_finished_files_inside_the_job(api, home, running, tmp_pat
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_text(name)
     with Client(str(api.base_url)) as client:
-        assert [each.path for each in client.artifacts(job_id)] == ["checkpoints/step-000001/manifest.json", "model/a b#.json"]
+        assert [each.path for each in client.artifacts(job_id)] == [
+            "checkpoints/step-000001/manifest.json",
+            "model/a b#.json",
+        ]
         assert [path.read_text() for path in client.download(job_id, tmp_path)] == ["model/a b#.json"]
         with pytest.raises(ClientError, match="no artifact 'adapter'"):
             client.download(job_id, tmp_path, paths=["adapter"])
     (folder / "link").symlink_to(home / "secret")
-    for path in ("link", "%2E%2E/%2E%2E/job.json", ".model.1234.partial/config.json", "model", f"/{home}/secret", "a%00"):
+    for path in (
+        "link",
+        "%2E%2E/%2E%2E/job.json",
+        ".model.1234.partial/config.json",
+        "model",
+        f"/{home}/secret",
+        "a%00",
+    ):
         assert api.get(f"/jobs/{job_id}/artifacts/{path}").status_code == 404
 
 

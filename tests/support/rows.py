@@ -34,7 +34,9 @@ def read_jsonl(path):
 
 def merged(base, changes):
     """`base` with `changes`, section by section."""
-    both = {key: merged(base[key], changes[key]) for key in base.keys() & changes.keys() if _are_dicts(base, changes, key)}
+    both = {
+        key: merged(base[key], changes[key]) for key in base.keys() & changes.keys() if _are_dicts(base, changes, key)
+    }
     return base | changes | both
 
 

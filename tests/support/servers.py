@@ -69,7 +69,9 @@ class Command:
 
     def __enter__(self):
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(self.arguments, env=self.environment, stdout=log, stderr=log, cwd=self.folder)
+            self.process = subprocess.Popen(
+                self.arguments, env=self.environment, stdout=log, stderr=log, cwd=self.folder
+            )
         return self
 
     def __exit__(self, *_):

@@ -1,0 +1,42 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3.12 || command -v python3.13 || echo python3)
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: install demo test test-quick lint format benchmark gpu-check
+
+install: .venv/installed
+	@scripts/install-redis.sh .venv
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Tuneyard needs Python 3.11 or newer: make PYTHON=/path/to/python3.11")'
+	$(PYTHON) -m venv .venv
+	$(PIP) --upgrade pip
+	$(PIP) --editable '.[all]' --group dev --group bench
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo/demo.py
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+benchmark: install
+	@if command -v nvidia-smi >/dev/null; then $(PIP) --group bench-gpu; fi
+	$(BIN)/python -m benchmarks.speed
+
+gpu-check: install
+	$(BIN)/pytest -m gpu
+	$(MAKE) benchmark

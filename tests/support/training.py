@@ -1,0 +1,134 @@
+"""Running the real trainer on real ranks, forked from a server that has already imported the libraries."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from tests.support.rows import merged, read_jsonl
+from tuneyard.core import runs
+from tuneyard.core.errors import ErrorCode
+from tuneyard.core.settings import CacheSettings
+from tuneyard.core.spec_parsing import parse_spec
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.support.preload"])
+_SECONDS = 400
+
+
+@dataclass
+class Run:
+    output: Path
+    outcome: runs.Outcome | None
+
+    @property
+    def log(self):
+        return (self.output / runs.LOG).read_text()
+
+    @property
+    def failure(self):
+        assert isinstance(self.outcome, runs.Failed), self.log
+        return self.outcome.failure
+
+    @property
+    def summary(self):
+        return self.outcome.summary
+
+    def rows(self, kind="train"):
+        return [row for row in read_jsonl(self.output / runs.METRICS) if row["kind"] == kind]
+
+    def column(self, name, kind="train"):
+        return [row[name] for row in self.rows(kind)]
+
+    def json(self, name):
+        return json.loads((self.output / name).read_text())
+
+    def model(self, **options):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.output / runs.MODEL, attn_implementation="eager", **options)
+
+
+def tiny_spec(model, data, **changes):
+    """A high rate, so that errors show, and an eps that keeps Adam from magnifying rounding in zero gradients."""
+    base = {
+        "model": str(model),
+        "data": {"train": str(data), "shuffle": False},
+        "training": {"batch_size": 5, "learning_rate": 3e-3, "eps": 1e-4, "weight_decay": 0.1, "warmup_ratio": 0.3},
+    }
+    return merged(base, changes)
+
+
+def train(document, output, *, before=None, must_finish=True):
+    """`before` is a picklable function that each rank calls first, to plant a fault."""
+    spec = parse_spec(document)
+    names = [spec.model_options.name, *spec.data_files]
+    request = runs.RunRequest(
+        stage=runs.Stage.TRAIN,
+        spec=spec,
+        output=output,
+        locations={name: Path(name) for name in names if name.startswith("/")},
+        cache=CacheSettings(folder=output.parent / "cache", cores=1),
+    )
+    output.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        ranks = [
+            _FORKS.Process(target=_rank, args=(request, Path(scratch), rank, before)) for rank in range(request.ranks)
+        ]
+        _run_all(ranks)
+        events = [runs.RUN_EVENT.validate_python(event) for event in read_jsonl(Path(scratch, "events"))]
+    outcomes = [event for event in events if isinstance(event, runs.Outcome)]
+    causes = [
+        each for each in outcomes if isinstance(each, runs.Failed) and each.failure.code != ErrorCode.TRAINER_CRASHED
+    ]
+    run = Run(output, next(iter(causes or outcomes), None))
+    assert not must_finish or isinstance(run.outcome, runs.Finished), run.log
+    return run
+
+
+def _run_all(ranks):
+    try:
+        for process in ranks:
+            process.start()
+        while (alive := [each for each in ranks if each.exitcode is None]) and not any(each.exitcode for each in ranks):
+            assert wait([process.sentinel for process in alive], _SECONDS), "the ranks hang"
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _rank(request, scratch, rank, before):
+    from tuneyard.trainer.process import run_rank
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(request.ranks), GLOO_SOCKET_IFNAME="lo")
+    log, events = (
+        os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        for path in (request.output / runs.LOG, scratch / "events")
+    )
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    if before is not None:
+        before()
+    status = run_rank(request, scratch, events)
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def signal_when(phase, step, number=signal.SIGTERM, rank=0):
+    """For `before`, through `functools.partial`: one rank signals itself on reaching a phase at a step."""
+    from tuneyard.trainer.reporting import Reporter
+
+    advance = Reporter.advance
+
+    def advance_and_signal(self, reached, **changes):
+        advance(self, reached, **changes)
+        if (reached, self._progress.step, int(os.environ["RANK"])) == (phase, step, rank):
+            os.kill(os.getpid(), number)
+
+    Reporter.advance = advance_and_signal

@@ -1,0 +1,109 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tuneyard.core.errors import RunError
+from tuneyard.trainer.modeling import attention, kernels
+from tuneyard.trainer.modeling.attention import Options, Packing, plain_kernel
+
+CONFIG = SimpleNamespace(num_attention_heads=4, num_key_value_heads=2, hidden_size=32, sliding_window=4096)
+CPU = torch.device("cpu")
+
+
+def packing(*lengths):
+    sizes = torch.tensor(lengths)
+    return Packing(torch.tensor([0, *sizes.cumsum(0)], dtype=torch.int32), max(lengths), sizes)
+
+
+def dense_attention(query, key, value, lengths, options):
+    """One full score matrix for the whole row, with a block-diagonal mask."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
+    if options.soft_cap:
+        scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
+    allowed = torch.block_diag(*(torch.ones(n, n).tril().triu(1 - (options.window or n)) for n in lengths)).bool()
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.parametrize("block_scores", [40, 1 << 21])
+@pytest.mark.parametrize(
+    "options",
+    [Options(0.4), Options(0.4, window=5), Options(0.4, soft_cap=0.5), Options(1, window=1, soft_cap=2)],
+    ids=str,
+)
+def test_the_plain_kernel_equals_dense_masked_attention(monkeypatch, options, block_scores):
+    monkeypatch.setattr(attention, "_BLOCK_SCORES", block_scores)
+    torch.manual_seed(0)
+    lengths = (19, 1, 5, 12)
+    inputs = [torch.randn(sum(lengths), heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
+    actual, expected = plain_kernel(*inputs, packing(*lengths), options), dense_attention(*inputs, lengths, options)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
+
+
+class _LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            self.size = max(self.size, tensor.numel() if isinstance(tensor, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [Options(1), Options(1, window=3000), Options(1, soft_cap=5), Options(1, dropout=0.1)], ids=str
+)
+def test_no_path_makes_or_keeps_anything_quadratic(options):
+    tokens, kept = 8192, {}
+    inputs = [torch.randn(tokens, heads, 4, requires_grad=True) for heads in (2, 1, 1)]
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
+        return tensor
+
+    with _LargestTensor() as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        plain_kernel(*inputs, packing(tokens), options).sum().backward()
+    assert largest.size <= 3 * attention._BLOCK_SCORES < tokens**2 / 10
+    assert 0 < sum(kept.values()) <= 100 * tokens
+
+
+def _leaky(query, key, value, _packing, options):
+    return plain_kernel(query, key, value, packing(len(query)), options)
+
+
+def _windowless(query, key, value, packed, options):
+    return plain_kernel(query, key, value, packed, Options(options.scale))
+
+
+def _wrong_gradient(query, key, value, packed, options):
+    return plain_kernel(query, 2 * key - key.detach(), value, packed, options)
+
+
+@pytest.mark.parametrize("faulty", [_leaky, _windowless, _wrong_gradient, kernels.torch_kernel])
+def test_a_kernel_that_differs_or_fails_is_passed_over(monkeypatch, faulty):
+    monkeypatch.setattr(kernels, "_unavailable", lambda *_: None)
+    monkeypatch.setattr(kernels, "GPU_KERNELS", {"flash_attn": lambda: faulty, "torch": lambda: plain_kernel})
+    assert kernels.choose_kernel("auto", CONFIG, CPU, torch.float32)[0] == "torch"
+    with pytest.raises(RunError, match="on a test batch"):
+        kernels.choose_kernel("flash_attn", CONFIG, CPU, torch.float32)
+
+
+def test_a_gpu_kernel_asked_for_on_a_cpu_is_refused():
+    assert kernels.choose_kernel("auto", CONFIG, CPU, torch.float32)[0] == "plain"
+    with pytest.raises(RunError, match="needs a GPU and bf16"):
+        kernels.choose_kernel("torch", CONFIG, CPU, torch.float32)
+
+
+def test_the_call_to_pytorchs_gpu_kernel_fits_its_signature():
+    packed = packing(5, 3)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = [torch.empty(8, heads, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+        output = kernels.torch_kernel(*inputs, packed, Options(0.25, window=4))
+        gradients = torch.autograd.grad(output.sum(), inputs)
+    assert [each.shape for each in (output, *gradients)] == [each.shape for each in (inputs[0], *inputs)]

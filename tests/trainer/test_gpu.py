@@ -1,0 +1,54 @@
+"""The GPU path against the plain loop on the CPU. `make gpu-check` runs these, then the benchmark."""
+
+import json
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.plain_loop import load_plain, plain_train
+from tests.support.servers import TUNEYARD
+from tests.support.training import Run, tiny_spec
+from tuneyard.core.hardware import visible_gpus
+from tuneyard.trainer.modeling import kernels
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+@pytest.mark.parametrize("name", kernels.GPU_KERNELS)
+@pytest.mark.parametrize("key_heads", [8, 2])
+def test_each_kernel_equals_the_plain_path(name, key_heads):
+    if name == "flash_attn":
+        pytest.importorskip("flash_attn")
+    config = SimpleNamespace(num_attention_heads=8, num_key_value_heads=key_heads, hidden_size=512, sliding_window=64)
+    assert kernels.disagreement(kernels.GPU_KERNELS[name], config, torch.device("cuda"), torch.bfloat16) is None
+
+
+@pytest.mark.parametrize(
+    ("precision", "loss", "resources"),
+    [
+        ("fp32", {}, {"compile": False, "zero_stage": 2, "offload": True}),
+        ("bf16", {}, {"compile": True}),
+        ("bf16", {"type": "gem"}, {"compile": True, "zero_stage": 3, "gradient_checkpointing": True}),
+        ("bf16", {}, {"compile": True, "gpus_per_node": 2}),
+    ],
+    ids=str,
+)
+def test_a_gpu_run_follows_the_plain_loop(models, rows, data, tmp_path, out, precision, loss, resources):
+    if resources.get("gpus_per_node", 1) > len(visible_gpus()):
+        pytest.skip("needs two GPUs")
+    base = models("llama", head_dim=32)
+    spec = tiny_spec(
+        base, data, loss=loss, training={"precision": precision}, resources=resources | {"micro_batch_tokens": 48}
+    )
+    spec["evaluation"] = {"prompts": ["a"], "sampling": {"max_new_tokens": 4}}
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    command = [*TUNEYARD, "train", tmp_path / "spec.json", "--output", out]
+    subprocess.run(command, env=os.environ | {"TUNEYARD_CACHE": str(tmp_path / "cache")}, check=True)
+    run, history = Run(out, None), plain_train(load_plain(base), rows, spec)
+    assert " x cuda" in run.log
+    assert ("plain attention kernel" in run.log) == (precision == "fp32")
+    for name in ("loss", "grad_norm"):
+        assert run.column(name) == pytest.approx(history[name], rel=1e-4 if precision == "fp32" else 3e-2)

@@ -1,0 +1,1 @@
+"""From examples to steps, and from a step to each rank's micro-batches."""

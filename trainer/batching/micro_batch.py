@@ -1,0 +1,78 @@
+"""The tensors of one forward pass. All index work happens here on the host, so that a step never waits on a GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import torch
+
+from tuneyard.trainer.data import IGNORE_INDEX, Example
+
+# What an idle rank runs, at weight 0, so that it takes part in every collective.
+_DUMMY = Example(input_ids=np.zeros(2, dtype=np.int64), labels=np.array([IGNORE_INDEX, 0], dtype=np.int64))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    # [rows, tokens]: one row when packed, else a row per example, padded on the right.
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    # The lengths of a packed row's examples, and their running sums from 0. None when padded.
+    lengths: list[int] | None
+    boundaries: torch.Tensor | None
+    # [targets]: the flat position that predicts each target, its id, and its weight in the step's loss.
+    positions: torch.Tensor
+    targets: torch.Tensor
+    weights: torch.Tensor
+    # [targets]: 1 over the number of targets in the same example; 0 in a dummy.
+    example_shares: torch.Tensor
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        if device.type == "cpu":
+            return self
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+        moved = {name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+
+def collate(examples: Sequence[Example], weights: Sequence[float], *, packed: bool, multiple: int = 1) -> MicroBatch:
+    """`weights` holds, for each example, the weight of each of its targets.
+
+    Padding has id 0 and is told apart by position alone. A packed row is filled to `multiple` tokens.
+    """
+    is_dummy = not examples
+    if is_dummy:
+        examples, weights = [_DUMMY], [0.0]
+    lengths = [len(example.input_ids) for example in examples]
+    if packed:
+        starts = np.cumsum([0, *lengths[:-1]])
+        if filler := -sum(lengths) % multiple:
+            lengths.append(filler)
+        shape = (1, sum(lengths))
+    else:
+        starts = np.arange(len(examples)) * max(lengths)
+        shape = (len(examples), max(lengths))
+
+    input_ids, position_ids, mask = (np.zeros(shape[0] * shape[1], dtype=np.int64) for _ in range(3))
+    positions, targets = [], []
+    for start, example in zip(starts, examples, strict=True):
+        span = slice(start, start + len(example.input_ids))
+        input_ids[span], position_ids[span], mask[span] = example.input_ids, np.arange(len(example.input_ids)), 1
+        predicting = np.flatnonzero(example.labels[1:] != IGNORE_INDEX)
+        positions.append(start + predicting)
+        targets.append(example.labels[predicting + 1])
+    counts = np.array([len(ids) for ids in targets])
+
+    return MicroBatch(
+        input_ids=torch.from_numpy(input_ids.reshape(shape)),
+        position_ids=torch.from_numpy(position_ids.reshape(shape)),
+        attention_mask=torch.from_numpy(mask.reshape(shape)),
+        lengths=lengths if packed else None,
+        boundaries=torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32) if packed else None,
+        positions=torch.from_numpy(np.concatenate(positions)),
+        targets=torch.from_numpy(np.concatenate(targets)),
+        weights=torch.from_numpy(np.repeat(np.asarray(weights, dtype=np.float64), counts)),
+        example_shares=torch.from_numpy(np.repeat((not is_dummy) / counts, counts)),
+    )

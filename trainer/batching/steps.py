@@ -1,0 +1,42 @@
+"""Which examples make up each optimizer step. This depends on the spec and the data, never on hardware."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuneyard.core.spec import Spec
+
+Indices = NDArray[np.int64]
+
+
+class StepPlan:
+    def __init__(self, spec: Spec, lengths: Indices) -> None:
+        self._spec = spec
+        self._lengths = lengths
+        self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
+        training = spec.training
+        self.steps_per_epoch = math.ceil(len(lengths) / training.batch_size)
+        # Rounded first, so that 1.1 epochs of 10 steps are 11 steps and not 12.
+        by_epochs = max(1, math.ceil(round(training.epochs * self.steps_per_epoch, 6)))
+        self.total_steps = by_epochs if training.max_steps is None else training.max_steps
+
+    def examples(self, step: int) -> Indices:
+        """The examples of a step, counted from 1. An epoch's short batch is a step like any other."""
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        order, batch_order = self._epoch(epoch)
+        size = self._spec.training.batch_size
+        start = batch_order[position] * size
+        return order[start : start + size]
+
+    def _plan_epoch(self, epoch: int) -> tuple[Indices, Indices]:
+        # NumPy keeps RandomState's streams fixed across its releases, so an upgrade cannot reorder a resumed run.
+        random = np.random.RandomState([self._spec.training.seed, epoch])
+        count = len(self._lengths)
+        order = random.permutation(count) if self._spec.data.shuffle else np.arange(count)
+        batch_order = np.arange(self.steps_per_epoch)
+        if self._spec.batching == "sort":
+            order = order[np.argsort(self._lengths[order], kind="stable")]
+            random.shuffle(batch_order[: count // self._spec.training.batch_size])
+        return order, batch_order

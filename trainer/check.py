@@ -1,0 +1,26 @@
+"""`tuneyard check`: what a spec would train on, and for how long."""
+
+from rich.console import Console
+from rich.progress import Progress
+
+from tuneyard.core.runs import RunRequest
+from tuneyard.trainer.data.describe import print_data
+from tuneyard.trainer.preparation import resolve_run
+
+
+def check_run(request: RunRequest) -> None:
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Preparing the data", total=None)
+        run = resolve_run(
+            request,
+            precision=request.spec.training.precision,
+            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    console = Console(markup=False, emoji=False, highlight=False)
+    print_data(console, run.data, run.tokenizer)
+    plan, training = run.plan, run.spec.training
+    console.print(
+        f"\nPlanned steps: {plan.total_steps:,} ({plan.steps_per_epoch:,} per epoch, of {training.batch_size} "
+        f"examples), with a peak learning rate of {training.learning_rate:g}."
+    )

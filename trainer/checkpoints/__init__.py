@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors by parameter name, which open on any rank count and ZeRO stage."""

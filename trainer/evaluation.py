@@ -1,0 +1,55 @@
+"""Scoring held-out data. The result is a sum over all examples, so it is the same however they are dealt."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tuneyard.core.runs import Scores
+from tuneyard.core.spec import Spec
+from tuneyard.trainer.batching.loader import Loader, example_weights
+from tuneyard.trainer.checkpoints.store import diverged
+from tuneyard.trainer.data import Examples
+from tuneyard.trainer.engine import Engine
+from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY
+from tuneyard.trainer.totals import Totals
+
+_EXAMPLES_PER_DEAL = 1024
+_LARGEST_EXPONENT = 700  # Keeps a perplexity finite, which JSON needs.
+
+
+@torch.no_grad()
+def evaluate(
+    engine: Engine, loader: Loader, examples: Examples, spec: Spec, step: int, between: Callable[[float], None]
+) -> Scores:
+    """`between` is called on all ranks before each pass, with the share that is done."""
+    weights = example_weights(examples.target_counts, spec.loss.weighting)
+    totals = Totals(engine.ranks)
+    for start in range(0, len(examples), _EXAMPLES_PER_DEAL):
+        indices = np.arange(start, min(start + _EXAMPLES_PER_DEAL, len(examples)))
+        batches = list(loader.micro_batches(examples, indices, weights[indices]))
+        for done, batch in enumerate(batches):
+            between((start + len(indices) * done / len(batches)) / len(examples))
+            on_device = batch.to(engine.ranks.device)
+            totals.add(on_device, engine.forward(on_device))
+
+    sums = totals.over_ranks()
+    targets = int(examples.target_counts.sum())
+    loss = sums.statistics[CROSS_ENTROPY] / targets
+    if not math.isfinite(loss + sums.loss):
+        raise diverged(f"The evaluation loss at step {step} is not finite")
+    strided = _perplexity(sums.example_cross_entropy / len(examples)) if spec.evaluation.stride else None
+    return Scores(
+        step=step,
+        eval_loss=loss,
+        eval_objective=sums.loss,
+        eval_perplexity=_perplexity(loss),
+        eval_accuracy=sums.statistics[CORRECT] / targets,
+        eval_entropy=sums.statistics[ENTROPY] / targets,
+        eval_strided_perplexity=strided,
+    )
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, _LARGEST_EXPONENT))

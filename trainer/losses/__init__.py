@@ -1,0 +1,26 @@
+"""A loss maps one chunk of logits `[targets, vocabulary]` and its targets' ids to a value per target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tuneyard.core.spec import CrossEntropyLoss, GemLoss
+from tuneyard.trainer.losses.cross_entropy import cross_entropy
+from tuneyard.trainer.losses.gem import gem
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    per_target: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    # Whether its value says so little that training also logs cross-entropy and entropy.
+    needs_diagnostics: bool = False
+
+
+def build_loss(options: CrossEntropyLoss | GemLoss) -> TokenLoss:
+    match options:
+        case CrossEntropyLoss():
+            return TokenLoss(cross_entropy)
+        case GemLoss():
+            return TokenLoss(partial(gem, beta=options.beta, h=options.h), needs_diagnostics=True)

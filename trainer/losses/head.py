@@ -1,0 +1,125 @@
+"""The one head: any loss, on targets only, a chunk at a time, so that full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tuneyard.trainer.losses import TokenLoss
+from tuneyard.trainer.losses.cross_entropy import cross_entropy
+
+# The rows of the `[STATISTICS, targets]` statistics. The last two are 0 unless diagnostics were asked for.
+STATISTICS = 3
+CORRECT, CROSS_ENTROPY, ENTROPY = range(STATISTICS)
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.soft_cap is None else torch.tanh(logits / self.soft_cap) * self.soft_cap
+
+
+def score_logits(
+    loss: TokenLoss, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool
+) -> tuple[Tensor, Tensor]:
+    """The weighted loss, and each target's statistics. On all logits at once, this is the head's plain twin."""
+    values = loss.per_target(logits, targets)
+    logits = logits.detach()
+    rows = [(logits.max(-1).indices == targets).to(values.dtype)]
+    if diagnostics:
+        log_probabilities = torch.log_softmax(logits, -1)
+        rows += [cross_entropy(logits, targets), -(log_probabilities.exp() * log_probabilities).sum(-1)]
+    else:
+        rows += [torch.zeros_like(rows[0])] * 2
+    return (values * weights.to(values.dtype)).sum(), torch.stack(rows)
+
+
+class ChunkedHead:
+    def __init__(self, loss: TokenLoss, transform: LogitTransform, chunk_targets: int, *, compiled: bool) -> None:
+        self.transform = transform
+        self.chunk_targets = chunk_targets
+
+        def score(logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool) -> tuple[Tensor, Tensor]:
+            return score_logits(loss, transform(logits), targets, weights, diagnostics)
+
+        def differentiate(*arguments: Any) -> Any:
+            return torch.func.grad_and_value(score, has_aux=True)(*arguments)
+
+        wrap: Callable[..., Any] = torch.compile(dynamic=True) if compiled else lambda function: function
+        self.score = wrap(score)
+        self.differentiate = wrap(differentiate)
+
+    def __call__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor, diagnostics: bool
+    ) -> tuple[Tensor, Tensor]:
+        """As `score_logits`, from the hidden states `[targets, width]` that predict the targets."""
+        if torch.is_grad_enabled():
+            return _HeadFunction.apply(hidden, weight, bias, self, targets, weights, diagnostics)  # type: ignore[no-any-return, no-untyped-call]
+        chunks = [
+            self.score(F.linear(hidden[span], weight, bias), targets[span], weights[span], diagnostics)
+            for span in self.spans(len(targets))
+        ]
+        return _join(chunks)
+
+    def spans(self, targets: int) -> list[slice]:
+        return [slice(start, start + self.chunk_targets) for start in range(0, targets, self.chunk_targets)]
+
+
+def _join(chunks: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    losses, statistics = zip(*chunks, strict=True)
+    return torch.stack(losses).sum(), torch.cat(statistics, dim=1)
+
+
+class _HeadFunction(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits are at hand, so nothing is recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: ChunkedHead,
+        targets: Tensor,
+        weights: Tensor,
+        diagnostics: bool,
+    ) -> tuple[Tensor, Tensor]:
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = bias_gradient = None
+        chunks = []
+        for span in head.spans(len(targets)):
+            logits = F.linear(hidden[span], weight, bias)
+            gradient, scored = head.differentiate(logits, targets[span], weights[span], diagnostics)
+            chunks.append(scored)
+            torch.mm(gradient, weight, out=hidden_gradient[span])
+            if ctx.needs_input_grad[1]:
+                if weight_gradient is None:
+                    weight_gradient = gradient.T @ hidden[span]
+                else:
+                    weight_gradient.addmm_(gradient.T, hidden[span])
+            if ctx.needs_input_grad[2]:
+                bias_gradient = gradient.sum(0) if bias_gradient is None else bias_gradient + gradient.sum(0)
+        ctx.gradients = (hidden_gradient, weight_gradient, bias_gradient)
+        loss, statistics = _join(chunks)
+        ctx.mark_non_differentiable(statistics)
+        return loss, statistics
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaled in place and let go of, as the weight's gradient is among the largest tensors of a step.
+        gradients = ctx.gradients
+        del ctx.gradients
+        scaled = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
+        return (*scaled, None, None, None, None)

@@ -1,0 +1,55 @@
+"""LoRA, through peft."""
+
+import logging
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.spec import Lora
+
+log = logging.getLogger(__name__)
+
+
+def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int]) -> PeftModel:
+    """Adapt `model` in place. The embedding and head rows of `token_ids` train beside the adapter."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    layers = {name: module for module, name in names.items() if isinstance(module, torch.nn.Linear | Conv1D)}
+    del layers[names[head]]
+    targets = _targets(options, _adaptable(model, list(layers)))
+    token_layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    if token_ids:
+        log.info("LoRA also trains the rows of %d tokens that the base model may not know.", len(token_ids))
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.rank,
+        lora_alpha=options.alpha,
+        lora_dropout=options.dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        trainable_token_indices={names[layer]: token_ids for layer in token_layers} if token_ids else None,
+    )
+    return get_peft_model(model, config)
+
+
+def _adaptable(model: PreTrainedModel, layers: list[str]) -> list[str]:
+    """Leave out the layers whose weight a state-space mixer reads directly, past any adapter."""
+    mixers = tuple(f"{name}." for name, module in model.named_modules() if hasattr(module, "A_log"))
+    return [name for name in layers if not (name.startswith(mixers) and name.endswith(("out_proj", "dt_proj")))]
+
+
+def _targets(options: Lora, layers: list[str]) -> list[str]:
+    if options.targets == "all":
+        return layers
+    chosen = []
+    for target in options.targets:
+        matches = [name for name in layers if f".{name}".endswith(f".{target}")]
+        if not matches:
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            message = f'adapter.targets names "{target}", which is no linear layer of this model. Choose from: {known}.'
+            raise RunError(ErrorCode.INVALID_SPEC, message)
+        chosen += matches
+    return chosen

@@ -1,0 +1,144 @@
+"""Building the model as it is before the first step. The same recipe gives the same weights in every process."""
+
+import logging
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from peft import PeftModel
+from pydantic import BaseModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.spec import Lora, ModelOptions
+from tuneyard.trainer.modeling.adapter import add_lora
+from tuneyard.trainer.modeling.config import load_config
+from tuneyard.trainer.modeling.source import ModelSource
+
+log = logging.getLogger(__name__)
+
+Precision = Literal["fp32", "bf16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Recipe(BaseModel):
+    """Kept in each checkpoint, which holds only the weights that train."""
+
+    source: ModelSource
+    options: ModelOptions
+    precision: Precision
+    seed: int
+    adapter: Lora | None
+    tokenizer_size: int
+    pad_token_id: int | None
+    end_token_ids: list[int]
+    # Tokens that the base model may never have trained, and whose rows an adapter therefore trains.
+    fresh_token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    # With an adapter, its layers are inside `model`, and `peft` is the wrapper that saves and merges them.
+    model: PreTrainedModel
+    peft: PeftModel | None
+    grew: bool
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+
+def load_pretrained(
+    folder: Path, options: ModelOptions, dtype: torch.dtype
+) -> tuple[PreTrainedModel, dict[str, set[str]]]:
+    """The model, and the keys that its files lack or have to spare, which transformers would only warn of."""
+    config = load_config(folder, options)
+    # PyTorch's fused attention has no soft cap.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        trust_remote_code=options.trust_remote_code,
+        attn_implementation="eager" if capped else None,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        weights_only=True,
+    )
+    keys = {
+        "missing": set(report["missing_keys"]),
+        "unexpected": set(report["unexpected_keys"]),
+        "wrongly shaped": {entry[0] for entry in report["mismatched_keys"]},
+    }
+    return model, {kind: names for kind, names in keys.items() if names}
+
+
+def describe_keys(keys: dict[str, set[str]]) -> str:
+    return "; ".join(f"{len(names)} {kind} weights, such as {min(names)}" for kind, names in keys.items())
+
+
+def build_model(recipe: Recipe, weights_folder: Path) -> BuiltModel:
+    name = recipe.source.name
+    try:
+        model, keys = load_pretrained(weights_folder, recipe.options, DTYPES[recipe.precision])
+    except (SafetensorError, pickle.UnpicklingError, FileNotFoundError) as error:
+        message = f"The weights of {name} are damaged or incomplete ({type(error).__name__}). Fetch them again."
+        raise RunError(ErrorCode.MODEL_UNSUPPORTED, message) from error
+    keys.pop("unexpected", None)  # Published models often carry spare heads and buffers.
+    if keys:
+        message = (
+            f"{name} has {describe_keys(keys)}, which would start at random. Use a complete causal language model."
+        )
+        raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
+
+    rows = model.get_input_embeddings().num_embeddings
+    grew = recipe.tokenizer_size > rows
+    if grew:
+        _grow_embeddings(model, rows, recipe.tokenizer_size)
+    _settle_generation(model, recipe)
+    if recipe.adapter is None:
+        return BuiltModel(model, None, grew)
+    torch.manual_seed(recipe.seed)
+    peft = add_lora(model, recipe.adapter, sorted({*recipe.fresh_token_ids, *range(rows, recipe.tokenizer_size)}))
+    peft.peft_config["default"].base_model_name_or_path = name
+    peft.peft_config["default"].revision = recipe.source.commit
+    return BuiltModel(model, peft, grew)
+
+
+@torch.no_grad()
+def _grow_embeddings(model: PreTrainedModel, rows: int, needed: int) -> None:
+    """New rows start at the mean of the old ones, which leaves predictions nearly as they were and needs no seed."""
+    model.resize_token_embeddings(needed, pad_to_multiple_of=8, mean_resizing=False)
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for parameter in module.parameters():
+            parameter[rows:] = parameter[:rows].mean(0, dtype=torch.float64)
+    log.info("The embeddings grew from %d to %d rows.", rows, model.get_input_embeddings().num_embeddings)
+
+
+def stop_token_ids(generation: GenerationConfig) -> list[int]:
+    ids = generation.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def _settle_generation(model: PreTrainedModel, recipe: Recipe) -> None:
+    """Stop on the end markers that are trained, and drop settings that would keep the configuration from saving."""
+    generation = model.generation_config
+    stops = list(dict.fromkeys([*recipe.end_token_ids, *stop_token_ids(generation)]))
+    generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    if generation.pad_token_id is None or generation.pad_token_id < 0:
+        generation.pad_token_id = recipe.pad_token_id
+    idle = [] if generation.do_sample else ["temperature", "top_k", "top_p", "min_p", "typical_p"]
+    if (generation.num_beams or 1) == 1:
+        idle += ["early_stopping", "length_penalty"]
+    for name in idle:
+        setattr(generation, name, None)
+    # Otherwise transformers would rebuild it from config.json on loading.
+    generation._from_model_config = False
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        log.warning("The model's generation settings contradict each other; only its special tokens are kept.")
+        kept = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        model.generation_config = GenerationConfig(**kept)

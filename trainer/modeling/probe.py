@@ -1,0 +1,133 @@
+"""Choosing the fastest forward path that gives the model's own results."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import PreTrainedModel
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.trainer.batching.micro_batch import MicroBatch, collate
+from tuneyard.trainer.data import Example
+from tuneyard.trainer.modeling import attention
+from tuneyard.trainer.modeling.config import context_length, rope_settings
+from tuneyard.trainer.modeling.forward import ForwardPath, logit_transform, model_inputs, weight_and_bias
+from tuneyard.trainer.modeling.kernels import relative_error
+
+log = logging.getLogger(__name__)
+
+# The tests hold these to a plain loop, so they need no check at start-up.
+_PROVEN = frozenset({"llama", "qwen2", "qwen3", "mistral", "gemma2", "granite", "phi", "opt", "gpt2", "gpt_neox"})
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
+_PATHS = [
+    ForwardPath("plain", packed=True, chunked_head=True),
+    ForwardPath("plain", packed=False, chunked_head=True),
+    ForwardPath(None, packed=False, chunked_head=True),
+    ForwardPath(None, packed=False, chunked_head=False),
+]
+
+
+def choose_path(model: PreTrainedModel, *, pack: bool, longest: int) -> ForwardPath:
+    """`longest` is the longest example. The check runs on the host, before the model is partitioned."""
+    paths = [path for path in _PATHS if pack or not path.packed]
+    is_proven = model.config.model_type in _PROVEN and type(model).__module__.startswith("transformers.models.")
+    path = paths[0] if is_proven else _first_faithful(model, paths, longest)
+    return replace(path, one_example_per_pass=_rope_follows_length(model, longest))
+
+
+def _rope_follows_length(model: PreTrainedModel, longest: int) -> bool:
+    config = model.config.get_text_config()
+    return any(
+        rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", 0)
+        for rope in rope_settings(config)
+    )
+
+
+@contextmanager
+def using_attention(model: PreTrainedModel, implementation: str | None) -> Iterator[None]:
+    previous = model.config._attn_implementation
+    model.set_attn_implementation(implementation or previous)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(previous)
+
+
+def _first_faithful(model: PreTrainedModel, paths: list[ForwardPath], longest: int) -> ForwardPath:
+    random = np.random.RandomState(0)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    lengths = [min(length, context_length(model.config) or length) for length in (11, 5, 8)]
+    examples = [Example(ids, ids) for ids in (random.randint(vocabulary, size=length) for length in lengths)]
+    model.eval()
+    with torch.no_grad():
+        alone = (model(input_ids=torch.from_numpy(ids)[None], use_cache=False).logits[0, :-1] for ids, _ in examples)
+        expected = torch.cat(list(alone))
+
+    for path in paths:
+        batch = collate(examples, [1.0] * len(examples), packed=path.packed)
+        try:
+            problem = _problem(model, path, batch, expected, longest)
+        except Exception as error:
+            problem = f"it fails with {type(error).__name__}: {error}"
+        if problem is None:
+            log.info("Checked against the model's own forward pass: %s.", path)
+            return path
+        log.warning("Falling back from the path (%s) for this %s model: %s.", path, model.config.model_type, problem)
+    message = f"This {model.config.model_type} model cannot be trained: {problem}. Choose a causal language model."
+    raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
+
+
+def _problem(
+    model: PreTrainedModel, path: ForwardPath, batch: MicroBatch, expected: torch.Tensor, longest: int
+) -> str | None:
+    if path.attention and not model._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    inputs = model_inputs(batch)
+    windows: set[int | None] = set()
+    if path.attention:
+        inputs["seen_windows"] = windows
+    embedded: list[torch.Tensor] = []
+
+    def track(_module: torch.nn.Module, _arguments: object, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    implementation = path.attention and attention.register("plain", attention.plain_kernel)
+    with using_attention(model, implementation), model.get_input_embeddings().register_forward_hook(track):
+        if path.chunked_head:
+            weight, bias = weight_and_bias(model.get_output_embeddings())
+            logits = logit_transform(model)(F.linear(model.base_model(**inputs)[0].to(weight.dtype), weight, bias))
+        else:
+            logits = model(**inputs).logits
+    logits = logits.flatten(0, 1)[batch.positions]
+
+    # A gradient shows a leak exactly, however far below rounding error it is. Position 3 of the last example may
+    # depend on that example's first four tokens and nothing else.
+    last_example = int(batch.input_ids.numel() - (batch.lengths or batch.input_ids.shape)[-1])
+    (gradient,) = torch.autograd.grad(logits[batch.positions == last_example + 3].square().sum(), embedded[0])
+    influence = gradient.flatten(0, 1).abs().sum(-1)
+    if influence[:last_example].any():
+        return "one example's tokens reach another's predictions"
+    if influence[last_example + 4 :].any():
+        return "it is not causal: later tokens reach earlier predictions"
+    if not (error := relative_error(logits.detach(), expected)) <= _TOLERANCES[model.dtype]:
+        return f"its logits differ from the model's own (relative error {error:.2g})"
+    return _unseen_masking(model, windows, longest) if path.attention else None
+
+
+def _unseen_masking(model: PreTrainedModel, windows: set[int | None], longest: int) -> str | None:
+    """The probe is too short to feel a window, so see that the model hands its window to the kernel."""
+    config = model.config.get_text_config()
+    if not windows:
+        return "it never calls the attention kernel"
+    layer_types = set(getattr(config, "layer_types", None) or [])
+    window = None if layer_types == {"full_attention"} else getattr(config, "sliding_window", None)
+    if window and window < longest and windows == {None}:
+        return "its sliding window exists only in its own masks"
+    if any((getattr(config, name, None) or longest) < longest for name in ("attention_chunk_size", "index_topk")):
+        return "its sparse attention exists only in its own masks"
+    return None

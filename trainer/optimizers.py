@@ -1,0 +1,64 @@
+"""Optimizers and the rate schedule.
+
+ZeRO hands an optimizer flat slices that change with the rank count, so only element-wise rules give the same
+result on any hardware. That rules out Adafactor and block-quantized moments.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tuneyard.core.spec import Training
+
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",)}
+
+
+class Lion(torch.optim.Optimizer):
+    """From "Symbolic Discovery of Optimization Algorithms" (arXiv 2302.06675)."""
+
+    _SLICE = 1 << 24  # Keeps temporaries small beside a flat partition of billions of values.
+
+    def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"lr": 0.0, "betas": betas})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.state[parameter]
+                if not state:
+                    state["exp_avg"] = torch.zeros_like(parameter)
+                slices = (part.view(-1).split(self._SLICE) for part in (parameter, parameter.grad, state["exp_avg"]))
+                for weights, gradient, moment in zip(*slices, strict=True):
+                    weights.mul_(1 - group["lr"] * group["weight_decay"])
+                    weights.sub_(moment.lerp(gradient, 1 - beta1).sign_(), alpha=group["lr"])
+                    moment.lerp_(gradient, 1 - beta2)
+
+
+def build_optimizer(parameters: Iterable[torch.nn.Parameter], training: Training) -> torch.optim.Optimizer:
+    """The rate is set before each step."""
+    by_decay: dict[float, list[torch.nn.Parameter]] = {}
+    for parameter in parameters:
+        # Biases and norms are the vectors.
+        by_decay.setdefault(training.weight_decay if parameter.ndim > 1 else 0.0, []).append(parameter)
+    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+    betas = (training.betas[0], training.betas[1])
+    if training.optimizer == "lion":
+        return Lion(groups, betas)
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=training.eps, fused=True)
+
+
+def learning_rate(training: Training, step: int, total_steps: int) -> float:
+    """The rate of a step, counted from 1. It is never 0, so that no step is wasted."""
+    peak = float(training.learning_rate)
+    warmup = math.ceil(round(training.warmup_ratio * total_steps, 6))
+    if step <= warmup:
+        return peak * step / warmup
+    elapsed = (step - 1 - warmup) / (total_steps - warmup)
+    factors = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
+    return peak * factors[training.schedule]

@@ -1,0 +1,52 @@
+"""The run's plots, drawn from `metrics.jsonl`."""
+
+import io
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from tuneyard.core import runs
+from tuneyard.core.files import write_atomically
+from tuneyard.trainer.records import Row, read_rows
+
+# For each file: its title, and the legend of each metric that it shows.
+_PLOTS = {
+    "loss": ("Loss", {"loss": "training", "cross_entropy": "training cross-entropy", "eval_loss": "evaluation"}),
+    "learning_rate": ("Learning rate", {"learning_rate": "training"}),
+    "grad_norm": ("Gradient norm, before clipping", {"grad_norm": "training"}),
+    "accuracy": ("Token accuracy", {"accuracy": "training", "eval_accuracy": "evaluation"}),
+    "speed": ("Tokens per second", {"tokens_per_second": "training"}),
+}
+_COLOURS = {"training": "#2a6fb0", "training cross-entropy": "#3f9b6d", "evaluation": "#d9701a"}
+
+
+def draw_plots(output: Path) -> None:
+    rows = list(read_rows(output / runs.METRICS))
+    if len(rows) < 2:
+        return
+    (output / runs.PLOTS).mkdir(exist_ok=True)
+    for name, (title, legends) in _PLOTS.items():
+        image = io.BytesIO()
+        build_figure(title, legends, rows).savefig(image, format="png", dpi=110)
+        write_atomically(output / runs.PLOTS / f"{name}.png", image.getvalue())
+
+
+def build_figure(title: str, legends: dict[str, str], rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(7, 4))
+    figure.subplots_adjust(left=0.11, right=0.97, top=0.91, bottom=0.13)
+    axes = figure.subplots()
+    for metric, legend in legends.items():
+        if points := [(row["step"], row[metric]) for row in rows if metric in row]:
+            marker = "o" if len(points) <= 50 else None
+            axes.plot(*zip(*points, strict=True), label=legend, color=_COLOURS[legend], marker=marker, ms=3, lw=1.3)
+    axes.set(title=title, xlabel="Step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.ticklabel_format(axis="y", scilimits=(-3, 6), useOffset=False)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    if len(legends) == 1:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    else:
+        axes.legend(frameon=False)
+    return figure

@@ -1,0 +1,28 @@
+"""Sending events to the launcher."""
+
+import os
+
+from tuneyard.core.runs import Advanced, Checkpointed, Outcome, Phase, Progress, Update
+
+
+class Reporter:
+    """Only the main rank reports progress; any rank may send a failure."""
+
+    def __init__(self, events_fd: int, *, is_main: bool) -> None:
+        self._pipe = os.fdopen(events_fd, "wb", closefd=False)
+        self._is_main = is_main
+        self._progress = Progress()
+
+    def send(self, event: Update | Outcome) -> None:
+        self._pipe.write(event.model_dump_json().encode() + b"\n")
+        self._pipe.flush()
+
+    def advance(self, phase: Phase, **changes: float | None) -> None:
+        """Enter or go on with a phase. `changes` are fields of `Progress`."""
+        self._progress = self._progress.model_copy(update={"phase_fraction": None} | changes)
+        if self._is_main:
+            self.send(Advanced(phase=phase, progress=self._progress))
+
+    def checkpointed(self, step: int) -> None:
+        if self._is_main:
+            self.send(Checkpointed(step=step))

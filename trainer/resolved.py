@@ -1,0 +1,100 @@
+"""`resolved_spec.json`: the spec with nothing left to choose, and the inputs that it was pinned to."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from tuneyard import __version__
+from tuneyard.core import runs
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.spec import DEFAULT_MAX_LENGTH, Spec
+from tuneyard.trainer.modeling.source import ModelSource
+
+_LIBRARIES = ("torch", "transformers", "deepspeed", "datasets", "peft", "tokenizers", "safetensors", "flash-attn")
+
+# Keys that don't change the weights. The model and data are compared by content, wherever they lie.
+_FREE_KEYS = (
+    *("name", "metadata", "priority", "max_attempts", "resources"),
+    *("model.name", "model.revision", "data.train", "data.eval"),
+    *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep"),
+    *("evaluation.prompts", "evaluation.sampling"),
+)
+
+
+class ResolvedSpec(BaseModel):
+    format_version: Literal[1] = 1
+    spec: Spec
+    model: ModelSource
+    data_hash: str
+    data_revisions: dict[str, str]
+    total_steps: int
+    versions: dict[str, str]
+
+    @classmethod
+    def read(cls, output: Path) -> "ResolvedSpec | None":
+        path = output / runs.RESOLVED_SPEC
+        return cls.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def differences(self, earlier: "ResolvedSpec") -> list[str]:
+        """What would make this run's result differ from the earlier one's."""
+        before, after = _deciding_values(earlier.spec), _deciding_values(self.spec)
+        if before["training.precision"] == "auto":  # Prepared, but never on the hardware that trains it.
+            before["training.precision"] = after["training.precision"]
+        changes = [
+            f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
+            for key in sorted(before.keys() | after.keys())
+            if before.get(key) != after.get(key)
+        ]
+        if self.model.identity != earlier.model.identity:
+            changes.append("the model's files have changed")
+        if self.data_hash != earlier.data_hash:
+            changes.append("the data or its tokens have changed")
+        return changes
+
+
+def _deciding_values(spec: Spec) -> dict[str, Any]:
+    def flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            for name, item in value.items():
+                yield from flatten(item, f"{key}.{name}" if key else name)
+        elif not any(key == free or key.startswith(f"{free}.") for free in _FREE_KEYS):
+            yield key, value
+
+    batching = "pack" if spec.batching == "pad" else spec.batching
+    return dict(flatten(spec.model_dump() | {"model": spec.model_options.model_dump(), "batching": batching}, ""))
+
+
+def resolve_defaults(spec: Spec, *, context: int | None, precision: str) -> Spec:
+    """Fill in what `auto` and the model's context decide about the result."""
+    max_length = spec.data.max_length
+    if context is not None and max_length > context:
+        if max_length != DEFAULT_MAX_LENGTH:
+            raise RunError(
+                ErrorCode.INVALID_SPEC,
+                f"data.max_length is {max_length}, but the model's context is {context} tokens. "
+                "Lower it, or extend the context with model.context.",
+            )
+        max_length = context
+    if (spec.evaluation.stride or 0) > max_length:
+        raise RunError(ErrorCode.INVALID_SPEC, f"evaluation.stride would skip text. Use at most {max_length}.")
+    rate = spec.training.learning_rate
+    if rate == "auto":
+        rate = (1e-4 if spec.adapter else 2e-5) / (5 if spec.training.optimizer == "lion" else 1)
+    return spec.model_copy(
+        update={
+            "data": spec.data.model_copy(update={"max_length": max_length}),
+            "training": spec.training.model_copy(update={"learning_rate": rate, "precision": precision}),
+        }
+    )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"tuneyard": __version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        if installed := next(iter(metadata.distributions(name=library)), None):
+            versions[library] = installed.version
+    return versions

@@ -1,0 +1,108 @@
+"""A run from end to end, on each rank: prepare, resume, train, export."""
+
+import gc
+import logging
+import time
+from pathlib import Path
+
+import torch
+
+from tuneyard.core import runs
+from tuneyard.core.files import remove_partials, write_atomically
+from tuneyard.core.runs import Phase, RunRequest, Summary
+from tuneyard.trainer.assembly import assemble, make_recipe
+from tuneyard.trainer.checkpoints.format import Checkpoint
+from tuneyard.trainer.checkpoints.store import CheckpointWriter, newest_sound_checkpoint
+from tuneyard.trainer.export.model_card import model_card
+from tuneyard.trainer.export.writing import export_model
+from tuneyard.trainer.loop import Loop, is_finished
+from tuneyard.trainer.modeling.building import Recipe
+from tuneyard.trainer.plots import draw_plots
+from tuneyard.trainer.preparation import PreparedRun, prepare_run, write_resolved
+from tuneyard.trainer.ranks import Ranks
+from tuneyard.trainer.records import Records
+from tuneyard.trainer.reporting import Reporter
+from tuneyard.trainer.state import TrainingState
+
+log = logging.getLogger(__name__)
+
+
+def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> Summary | None:
+    """The summary, on the main rank."""
+    started = time.monotonic()
+    output = request.output
+    ranks = Ranks.join(request.device, scratch)
+    has_bf16 = request.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    with ranks.main_first():
+        run = prepare_run(request, reporter, precision="bf16" if has_bf16 else "fp32", writes=ranks.is_main)
+
+    reporter.advance(Phase.LOADING)
+    recipe = make_recipe(run)
+    checkpoint = ranks.from_main(lambda: _resume_point(output))
+    state = checkpoint.manifest.state if checkpoint else TrainingState()
+    started -= state.run_seconds
+    records = Records(output, writes=ranks.is_main)
+    records.rewind(state)
+    reporter.advance(Phase.LOADING, step=state.step, loss=state.last_loss)
+
+    if not is_finished(run, state):
+        parts = assemble(run, recipe, checkpoint, ranks, request.cache.folder)
+        if ranks.is_main:
+            spec = run.spec.model_copy(update={"resources": parts.resources})
+            write_resolved(run.resolved.model_copy(update={"spec": spec}), output)
+        writer = CheckpointWriter(output, run, recipe, parts.engine)
+        Loop(run, output, parts.engine, parts.loader, parts.sampler, writer, records, reporter, state, started).train()
+        parts.engine.close()
+        del parts, writer
+        gc.collect()
+
+    if not ranks.is_main:
+        return None
+    reporter.advance(Phase.EXPORTING)
+    return _export(request, run, recipe, state, started)
+
+
+def _resume_point(output: Path) -> Checkpoint | None:
+    for folder in (output, output / runs.CHECKPOINTS, output / runs.PLOTS):
+        remove_partials(folder)
+    checkpoint = newest_sound_checkpoint(output)
+    if checkpoint is not None:
+        log.info("Resuming after step %d.", checkpoint.manifest.state.step)
+    return checkpoint
+
+
+def _export(request: RunRequest, run: PreparedRun, recipe: Recipe, state: TrainingState, started: float) -> Summary:
+    output = request.output
+    scores = (state.best_eval if run.spec.checkpoint.export == "best" else None) or state.last_eval
+    step = scores.step if scores else state.step
+    if state.step < run.plan.total_steps:
+        log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
+    if scores and state.initial_eval and scores.eval_loss > state.initial_eval.eval_loss:
+        log.warning("The exported model's evaluation loss is higher than before training.")
+
+    checkpoint = Checkpoint.open(runs.checkpoint_folder(output, step)).verify() if step else None
+    export_model(recipe, checkpoint, run.tokenizer, model_card(run.resolved, state, step), output, request.cache.folder)
+    draw_plots(output)
+    summary = Summary(
+        steps=state.step,
+        planned_steps=run.plan.total_steps,
+        stopped_early=state.step < run.plan.total_steps,
+        exported_step=step,
+        first_loss=state.first_loss,
+        final_loss=state.last_loss,
+        initial_eval=state.initial_eval,
+        final_eval=state.last_eval,
+        exported_eval=scores,
+        examples=state.examples,
+        tokens=state.tokens,
+        supervised_tokens=state.supervised_tokens,
+        train_seconds=state.train_seconds,
+        run_seconds=time.monotonic() - started,
+    )
+    write_atomically(output / runs.SUMMARY, summary.model_dump_json(indent=2))
+    log.info("Exported step %d to %s/, which passed its reload check.", step, runs.MODEL)
+    log.info(
+        "Done: %d steps, %d examples and %d tokens in %.0f s.",
+        *(summary.steps, summary.examples, summary.tokens, summary.run_seconds),
+    )
+    return summary

@@ -1,0 +1,70 @@
+"""Answering the spec's prompts with the model as it is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import StoppingCriteria
+
+from tuneyard.trainer.data import prompt_ids
+from tuneyard.trainer.engine import Engine
+from tuneyard.trainer.modeling.building import stop_token_ids
+from tuneyard.trainer.modeling.config import context_length
+from tuneyard.trainer.modeling.probe import using_attention
+from tuneyard.trainer.preparation import PreparedRun
+from tuneyard.trainer.records import Row
+
+
+@dataclass(frozen=True)
+class Sampler:
+    run: PreparedRun
+    engine: Engine
+    own_attention: str
+
+    def samples(self, step: int, between: Callable[[], None]) -> Iterator[Row]:
+        """Collective. `between` is called on all ranks after each token."""
+        for prompt in self.run.spec.evaluation.prompts:
+            ids = prompt_ids(self.run.tokenizer, prompt, chat=self.run.data.is_chat)
+            answer = self._generate(ids, between)
+            stopped = answer[-1] in stop_token_ids(self.engine.module.model.generation_config)
+            text = self.run.tokenizer.decode(answer[:-1] if stopped else answer)
+            yield {"step": step, "prompt": prompt, "response": text, "finish_reason": "stop" if stopped else "length"}
+
+    @torch.no_grad()
+    def _generate(self, ids: list[int], between: Callable[[], None]) -> list[int]:
+        model, ranks = self.engine.module.model, self.engine.ranks
+        sampling = self.run.spec.evaluation.sampling
+        room = (context_length(model.config) or len(ids) + sampling.max_new_tokens) - len(ids)
+        options: dict[str, Any] = {"do_sample": False}
+        if sampling.temperature:
+            options = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        inputs = torch.tensor([ids], device=ranks.device)
+        torch.manual_seed(self.run.spec.training.seed)
+        with using_attention(model, self.own_attention), torch.compiler.set_stance("force_eager"):
+            output = model.generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=min(sampling.max_new_tokens, room),
+                num_beams=1,
+                use_cache=True,
+                stopping_criteria=[_InStep(self.engine, stop_token_ids(model.generation_config), between)],
+                synced_gpus=False,
+                disable_compile=True,
+                **options,
+            )
+        return output[0, len(ids) :].tolist()  # type: ignore[no-any-return]
+
+
+class _InStep(StoppingCriteria):  # type: ignore[misc]
+    """Ends generation on all ranks when it ends on one. Under ZeRO-3 each token needs every rank's weights."""
+
+    def __init__(self, engine: Engine, stop_ids: list[int], between: Callable[[], None]) -> None:
+        self._ranks = engine.ranks
+        self._stop_ids = stop_ids
+        self._between = between
+
+    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        self._between()
+        ended = self._ranks.any(int(input_ids[0, -1]) in self._stop_ids)
+        return torch.tensor([ended], device=input_ids.device)

@@ -1,0 +1,46 @@
+"""What the loop remembers beside the weights. The data position and the rate follow from `step`."""
+
+from pydantic import BaseModel
+
+from tuneyard.core.runs import Scores
+from tuneyard.core.spec import EarlyStopping
+
+
+class TrainingState(BaseModel):
+    step: int = 0
+    evaluated_step: int = -1
+    first_loss: float | None = None
+    last_loss: float | None = None
+    initial_eval: Scores | None = None
+    last_eval: Scores | None = None
+    best_eval: Scores | None = None
+    loss_to_beat: float | None = None
+    evaluations_without_gain: int = 0
+    examples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    train_seconds: float = 0
+    run_seconds: float = 0
+
+    def record_step(self, loss: float, examples: int, tokens: int, supervised_tokens: int, seconds: float) -> None:
+        self.step += 1
+        self.first_loss = loss if self.step == 1 else self.first_loss
+        self.last_loss = loss
+        self.examples += examples
+        self.tokens += tokens
+        self.supervised_tokens += supervised_tokens
+        self.train_seconds += seconds
+
+    def record_evaluation(self, scores: Scores, early_stopping: EarlyStopping | None) -> None:
+        self.last_eval = scores
+        if scores.step == 0:
+            # The untrained model is a baseline, never a candidate for the export.
+            self.initial_eval = scores
+            return
+        if self.best_eval is None or scores.eval_loss < self.best_eval.eval_loss:
+            self.best_eval = scores
+        if self.loss_to_beat is None or scores.eval_loss < self.loss_to_beat:
+            self.loss_to_beat = scores.eval_loss - (early_stopping.min_delta if early_stopping else 0)
+            self.evaluations_without_gain = 0
+        else:
+            self.evaluations_without_gain += 1

@@ -1,0 +1,25 @@
+"""Stopping on SIGTERM. Outside the training loop there is nothing to save, and the signal just ends the process."""
+
+import signal
+from typing import Self
+
+
+class StopRequested(Exception):  # noqa: N818 - a stop is not an error
+    """Raised on all ranks at the same point."""
+
+
+class StopSignal:
+    """While entered, SIGTERM only raises a flag, for the ranks to agree on and act on between steps."""
+
+    def __init__(self) -> None:
+        self.received = False
+
+    def __enter__(self) -> Self:
+        self._previous = signal.signal(signal.SIGTERM, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGTERM, self._previous)
+
+    def _receive(self, *_: object) -> None:
+        self.received = True

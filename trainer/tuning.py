@@ -1,0 +1,81 @@
+"""What the `auto` resources mean for a model on some hardware. None of these choices changes the result."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tuneyard.core.spec import Resources
+
+Offload = Literal["none", "optimizer", "all"]
+
+_CPU_TOKENS = 1024
+_GPU_TOKENS = (16_384, 8_192, 4_096)
+_USABLE_SHARE = 0.85
+# Values kept for the backward pass, per token, block and unit of width.
+_ACTIVATIONS = 24
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    trainable: int
+    layers: int
+    width: int
+    vocabulary: int
+    bytes_per_value: int
+
+
+@dataclass(frozen=True)
+class Execution:
+    zero_stage: int
+    offload: Offload
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    compile: bool
+    head_chunk: int
+
+
+def plan_execution(wanted: Resources, size: ModelSize, longest: int, gpu_bytes: int | None) -> Execution:
+    """The fastest settings that should fit, or else the smallest. `gpu_bytes` is None on a CPU."""
+    on_gpu = gpu_bytes is not None
+    # With one rank there is nothing to partition, and stage 1 copies gradients once a step, not once a pass.
+    stages = [wanted.zero_stage] if wanted.zero_stage != "auto" else [2, 3] if wanted.gpus_per_node > 1 else [1, 3]
+    offloads: list[Offload] = ["none", "optimizer", "all"]
+    if isinstance(wanted.offload, bool):
+        offloads = ["optimizer" if wanted.offload else "none"]
+    elif wanted.offload != "auto":
+        offloads = [wanted.offload]
+    recomputing = [False, True] if wanted.gradient_checkpointing == "auto" else [wanted.gradient_checkpointing]
+    capacities = list(_GPU_TOKENS) if on_gpu else [_CPU_TOKENS]
+    if wanted.micro_batch_tokens != "auto":
+        capacities = [wanted.micro_batch_tokens]
+    compiled = on_gpu if wanted.compile == "auto" else wanted.compile
+
+    fastest_first = [
+        Execution(stage, offload, recompute, tokens, compiled, head_chunk=4096 if on_gpu else 512)
+        for offload in offloads
+        for recompute in recomputing
+        for stage in stages
+        for tokens in capacities
+        if offload != "all" or stage == 3
+    ]
+    if gpu_bytes is None:
+        return fastest_first[0]
+    budget = _USABLE_SHARE * gpu_bytes
+    fitting = (plan for plan in fastest_first if estimate_bytes(plan, size, longest, wanted.gpus_per_node) <= budget)
+    return next(fitting, fastest_first[-1])
+
+
+def estimate_bytes(plan: Execution, size: ModelSize, longest: int, ranks: int) -> float:
+    """A rough figure for one GPU's peak memory."""
+    weights = size.parameters * size.bytes_per_value / (ranks if plan.zero_stage == 3 else 1)
+    gradients = 4 * size.trainable / (ranks if plan.zero_stage >= 2 else 1)
+    masters_and_moments = 12 * size.trainable / ranks
+    if plan.offload != "none":
+        masters_and_moments = 0
+        gradients = 0 if plan.zero_stage >= 2 else gradients
+    if plan.offload == "all":
+        weights = 0
+    per_token = size.layers + _ACTIVATIONS if plan.gradient_checkpointing else size.layers * _ACTIVATIONS
+    activations = max(plan.micro_batch_tokens, longest) * per_token * size.width * size.bytes_per_value
+    head = 8 * plan.head_chunk * size.vocabulary
+    return weights + gradients + masters_and_moments + activations + head
