@@ -5,12 +5,12 @@ python -m benchmarks.speed [--workload gpu|cpu|smoke] [--spec '{"resources": {"z
 
 import argparse
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,8 +69,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # In a process of its own, which gives its memory back before the measurements.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(write_workload, (workload, folder))
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(write_workload, workload, folder).result()
         (folder / "spec.json").write_text(json.dumps(our_spec(workload, options.spec)))
         ours = measure(
             ["tuneyard", "train", folder / "spec.json", "--output", folder / "ours"], folder / "ours", gpu_id

@@ -62,7 +62,8 @@ def write_workload(workload: Workload, folder: Path) -> None:
     with torch.device("cuda" if workload.on_gpu else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if workload.on_gpu else torch.float32)
     model.save_pretrained(folder / "model")
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
+    vocabulary = ["<pad>", "<s>", "</s>", *map(str, range(3, config.vocab_size))]
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocabulary)}, unk_token="<pad>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
     tokenizer.save_pretrained(folder / "model")
 

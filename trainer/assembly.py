@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import cast
 
 import torch
-from transformers import GenerationConfig
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Resources
@@ -17,12 +16,11 @@ from tuneyard.trainer.engine import Engine
 from tuneyard.trainer.export.writing import weights_folder
 from tuneyard.trainer.losses import build_loss
 from tuneyard.trainer.modeling import attention
-from tuneyard.trainer.modeling.building import BuiltModel, Precision, Recipe, build_model, stop_token_ids
+from tuneyard.trainer.modeling.building import BuiltModel, Precision, Recipe, build_model
 from tuneyard.trainer.modeling.experts import keep_idle_experts_in_step
 from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule
 from tuneyard.trainer.modeling.kernels import choose_kernel
 from tuneyard.trainer.modeling.probe import choose_path
-from tuneyard.trainer.modeling.source import settings_folder
 from tuneyard.trainer.preparation import PreparedRun
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.sampling import Sampler
@@ -43,13 +41,6 @@ class Assembly:
 
 def make_recipe(run: PreparedRun) -> Recipe:
     spec, tokenizer = run.spec, run.tokenizer
-    fresh = set(tokenizer.convert_tokens_to_ids(spec.model_options.special_tokens))
-    folder = settings_folder(run.resolved.model)
-    has_generation_config = (folder / "generation_config.json").exists()
-    base = GenerationConfig.from_pretrained(folder) if has_generation_config else run.config.get_text_config()
-    # A model that doesn't stop on the template's end marker was not trained on that template.
-    if not set(run.data.end_token_ids) <= set(stop_token_ids(base)):
-        fresh |= {*run.data.end_token_ids, *run.data.template_token_ids}
     return Recipe(
         source=run.resolved.model,
         options=spec.model_options,
@@ -59,7 +50,8 @@ def make_recipe(run: PreparedRun) -> Recipe:
         tokenizer_size=len(tokenizer),
         pad_token_id=tokenizer.pad_token_id,
         end_token_ids=list(run.data.end_token_ids),
-        fresh_token_ids=sorted(fresh),
+        template_token_ids=list(run.data.template_token_ids),
+        special_token_ids=tokenizer.convert_tokens_to_ids(spec.model_options.special_tokens),
     )
 
 

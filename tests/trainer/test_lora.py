@@ -2,7 +2,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.support.models import DONE
+from tests.support.models import DONE, make_model, make_tokenizer
 from tests.support.plain_loop import assert_same_curve, assert_same_weights, load_plain, plain_train
 from tests.support.rows import chat_rows, merged, write_jsonl
 from tests.support.training import tiny_spec, train
@@ -61,6 +61,17 @@ def test_the_rows_of_an_untrained_end_marker_train_with_the_adapter(models, tmp_
         changed = (getattr(trained, layer)().weight != getattr(base, layer)().weight).any(1).nonzero().flatten()
         assert changed.tolist() == [DONE - 1, DONE]
     assert (trained.lm_head.weight is trained.get_input_embeddings().weight) == (family == "llama")
+
+
+@pytest.mark.parametrize("row", ["trained", "zero", "like another"])
+def test_a_marker_that_the_base_stops_on_trains_only_if_its_row_looks_untrained(tmp_path, out, row):
+    base = make_model("phi", eos_token_id=DONE)
+    rows = base.lm_head.weight.data
+    rows[DONE] = {"trained": rows[DONE], "zero": 0, "like another": rows[200] * 1.001}[row]
+    base.save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "base")
+    run = train(tiny_spec(tmp_path / "base", write_jsonl(tmp_path / "chats.jsonl", chat_rows(5)), adapter={}), out)
+    assert run.model().lm_head.weight.equal(rows) == (row == "trained")
 
 
 def test_an_adapter_over_grown_embeddings_loads_on_its_base(models, tmp_path, out):

@@ -12,6 +12,8 @@ from tuneyard.core.spec import Lora
 
 log = logging.getLogger(__name__)
 
+_UNTRAINED_DISTANCE = 0.05  # As a share of a typical row's norm.
+
 
 def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int]) -> PeftModel:
     """Adapt `model` in place. The embedding and head rows of `token_ids` train beside the adapter."""
@@ -33,6 +35,16 @@ def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int]) -> Pef
         trainable_token_indices={names[layer]: token_ids for layer in token_layers} if token_ids else None,
     )
     return get_peft_model(model, config)
+
+
+@torch.no_grad()
+def row_is_untrained(model: PreTrainedModel, token: int) -> bool:
+    """Rows of the head that no text ever asked for stay near zero, or drift together until they are all but equal."""
+    rows = model.get_output_embeddings().weight
+    norms = torch.linalg.vector_norm(rows, dim=1).float()
+    distances = torch.cat([(part - rows[token]).norm(dim=1) for part in rows.split(8192)]).float()
+    distances[token] = norms[token]
+    return bool(distances.min() < _UNTRAINED_DISTANCE * norms.median())
 
 
 def _adaptable(model: PreTrainedModel, layers: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Lora, ModelOptions
-from tuneyard.trainer.modeling.adapter import add_lora
+from tuneyard.trainer.modeling.adapter import add_lora, row_is_untrained
 from tuneyard.trainer.modeling.config import load_config
 from tuneyard.trainer.modeling.source import ModelSource
 
@@ -35,8 +35,8 @@ class Recipe(BaseModel):
     tokenizer_size: int
     pad_token_id: int | None
     end_token_ids: list[int]
-    # Tokens that the base model may never have trained, and whose rows an adapter therefore trains.
-    fresh_token_ids: list[int]
+    template_token_ids: list[int]
+    special_token_ids: list[int]  # The spec's own.
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,16 @@ def build_model(recipe: Recipe, weights_folder: Path) -> BuiltModel:
     grew = recipe.tokenizer_size > rows
     if grew:
         _grow_embeddings(model, rows, recipe.tokenizer_size)
+    base_stops = stop_token_ids(model.generation_config)
     _settle_generation(model, recipe)
     if recipe.adapter is None:
         return BuiltModel(model, None, grew)
+    fresh_tokens = {*recipe.special_token_ids, *range(rows, recipe.tokenizer_size)}
+    # A model that doesn't stop on an end marker, or cannot single it out, was not trained on the template.
+    if any(token not in base_stops or row_is_untrained(model, token) for token in recipe.end_token_ids):
+        fresh_tokens |= {*recipe.end_token_ids, *recipe.template_token_ids}
     torch.manual_seed(recipe.seed)
-    peft = add_lora(model, recipe.adapter, sorted({*recipe.fresh_token_ids, *range(rows, recipe.tokenizer_size)}))
+    peft = add_lora(model, recipe.adapter, sorted(fresh_tokens))
     peft.peft_config["default"].base_model_name_or_path = name
     peft.peft_config["default"].revision = recipe.source.commit
     return BuiltModel(model, peft, grew)

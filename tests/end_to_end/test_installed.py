@@ -1,0 +1,76 @@
+"""The package as users install it, away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.plain_loop import load_plain
+from tests.support.rows import token_rows, write_jsonl
+from tests.support.servers import Up
+from tests.support.training import tiny_spec
+from tuneyard.client import Client
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=None):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A git repository of the working tree, and a wheel built from its sdist."""
+    folder = tmp_path_factory.mktemp("sources")
+    clone = shutil.copytree(
+        ROOT, folder / "clone", symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__")
+    )
+    run("git", "init", cwd=clone)
+    run("git", "add", ".", cwd=clone)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "test", cwd=clone)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, clone)
+    return {"wheel": next(folder.glob("*.whl")), "git": f"git+{clone.as_uri()}"}
+
+
+def install(folder, *arguments):
+    venv.create(folder, symlinks=True)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", *arguments, cwd=folder)
+    return next(folder.glob("lib/*/site-packages"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_a_job(sources, models, tmp_path, monkeypatch, source):
+    site = install(tmp_path / "env", "--no-deps", sources[source])
+    # The dependencies are borrowed. Python reads no .pth files there, so the checkout stays out of reach.
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    where = run(tmp_path / "env/bin/python", "-c", "import tuneyard.trainer as t; print(t.__file__)", cwd=tmp_path)
+    assert Path(where.strip()).resolve().is_relative_to(site.resolve())
+
+    service = Up(tmp_path, command=[tmp_path / "env/bin/tuneyard"], allowed_roots=models("llama"))
+    with service, Client(service.url) as client:
+        data = client.upload(write_jsonl(tmp_path / "train.jsonl", token_rows(5)))
+        job = client.wait(client.submit(tiny_spec(models("llama"), data.id)).id)
+        assert job.status == "succeeded", job.error
+        client.download(job.id, tmp_path / "download")
+    assert not load_plain(tmp_path / "download/model").lm_head.weight.equal(load_plain(models("llama")).lm_head.weight)
+
+
+def test_the_service_extra_serves_without_torch(sources, tmp_path, monkeypatch):
+    site = install(
+        tmp_path / "env", "--no-compile", "--constraint", ROOT / "constraints.txt", f"{sources['wheel']}[service]"
+    )
+    assert not [path.name for path in site.iterdir() if path.name.startswith(("torch", "transformers", "deepspeed"))]
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    tuneyard = tmp_path / "env/bin/tuneyard"
+    with Up(tmp_path, workers=0, command=[tuneyard]) as service, Client(service.url) as client:
+        assert client.submit({"model": "a/b", "data": {"train": {"dataset": "a/b"}}}).status == "queued"
+    assert "pip install '.[worker]'" in subprocess.run([tuneyard, "worker"], capture_output=True, text=True).stderr

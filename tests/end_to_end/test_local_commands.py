@@ -1,0 +1,92 @@
+import signal
+import socket
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from tests.support.plain_loop import assert_equals_plain_loop, assert_same_weights, load_plain
+from tests.support.rows import chat_rows, token_rows, write_jsonl
+from tests.support.servers import Command, free_port, wait_until
+from tests.support.training import Run, tiny_spec
+from tuneyard.cli import main
+from tuneyard.core import runs
+
+
+@pytest.fixture
+def tuneyard(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEYARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def write_spec(folder, spec):
+    (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
+    return folder / "spec.yaml"
+
+
+@pytest.mark.slow
+def test_train_stops_on_ctrl_c_and_the_same_command_resumes(tuneyard, models, tmp_path):
+    folder = tmp_path / "my specs é"
+    folder.mkdir()
+    rows, out = token_rows(16), tmp_path / "my run"
+    write_jsonl(folder / "train.jsonl", rows)
+    (folder / "base").symlink_to(models("gpt2"))
+    spec = tiny_spec(
+        "base", "train.jsonl", training={"epochs": 25, "learning_rate": 1e-4}, resources={"gpus_per_node": 2}
+    )
+    command = Command(["train", write_spec(folder, spec), "--output", "my run"], tmp_path)
+    with command:
+        wait_until(lambda: "step 2/100" in command.output)
+        assert "another `tuneyard train`" in tuneyard("train", folder / "spec.yaml", "--output", out).output
+        assert command.stop(signal.SIGINT) == 130
+    stopped_at = runs.checkpoint_steps(out)[-1]
+    assert len(Run(out, None).rows()) == stopped_at < 100
+    with command:
+        assert command.wait() == 0
+    assert f"Resuming after step {stopped_at}" in command.output
+    assert "2 x cpu" in command.output
+    assert_equals_plain_loop(Run(out, None), models("gpt2"), rows, spec)
+
+    assert tuneyard("export", runs.checkpoint_folder(out, 100), "--output", "again").exit_code == 0
+    assert_same_weights(load_plain(tmp_path / "again/model"), load_plain(out / "model"), tolerance=0)
+
+
+def test_check_shows_the_plan_without_reading_weights(tuneyard, models, tmp_path):
+    import shutil
+
+    base = shutil.copytree(models("llama"), tmp_path / "base")
+    (base / "model.safetensors").write_text("not weights")
+    write_jsonl(tmp_path / "chats.jsonl", chat_rows(12))
+    result = tuneyard("check", write_spec(tmp_path, tiny_spec("base", "chats.jsonl", training={"epochs": 2})))
+    assert result.exit_code == 0
+    assert "Planned steps: 6 (3 per epoch" in result.output
+    assert "Aye." in result.output
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"trainig": {}}, "the nearest known key is training"),
+        ({"data": {"train": "none.jsonl"}}, "data.train: there is no none.jsonl"),
+        ({"model": "./none"}, "model: there is no ./none"),
+        ({"model": "job:job-1"}, "needs the service"),
+        ({}, "would be overwritten"),
+    ],
+)
+def test_train_refuses_before_it_touches_anything(tuneyard, tmp_path, changes, cause):
+    (tmp_path / "out/model").mkdir(parents=True)
+    write_jsonl(tmp_path / "a.jsonl", [])
+    result = tuneyard("train", write_spec(tmp_path, tiny_spec("a/b", "a.jsonl") | changes), "--output", "out")
+    assert (result.exit_code, cause in result.output) == (1, True), result.output
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model"]
+
+
+def test_commands_name_what_they_lack(tuneyard, monkeypatch):
+    assert "TUNEYARD_REDIS_URL" in tuneyard("serve").output
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in tuneyard("up", "--port", taken.getsockname()[1], "--home", "home").output
+    monkeypatch.setenv("TUNEYARD_URL", f"http://127.0.0.1:{free_port()}")
+    assert "tuneyard up" in tuneyard("list").output
+    monkeypatch.setenv("TUNEYARD_CPU_SLOTS", "many")
+    assert "TUNEYARD_CPU_SLOTS" in tuneyard("worker").output

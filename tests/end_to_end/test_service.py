@@ -1,0 +1,187 @@
+"""HTTP, Redis, Celery, DeepSpeed and back, with nothing mocked."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+import yaml
+from transformers import AutoTokenizer
+
+from tests.support.plain_loop import assert_same_weights, load_plain, plain_train
+from tests.support.rows import chat_rows, token_rows, write_jsonl
+from tests.support.servers import TUNEYARD, Up, wait_until
+from tests.support.training import tiny_spec
+from tuneyard.client import Client
+
+pytestmark = pytest.mark.slow
+
+ROWS = token_rows(16)
+
+
+@pytest.fixture(scope="module")
+def up(models, tmp_path_factory):
+    with Up(tmp_path_factory.mktemp("up"), allowed_roots=models("llama").parent) as service:
+        yield service
+
+
+@pytest.fixture
+def client(up):
+    with Client(up.url) as client:
+        yield client
+
+
+def upload(client, tmp_path, rows=ROWS):
+    return client.upload(write_jsonl(tmp_path / "train.jsonl", rows)).id
+
+
+def ranks_of(up):
+    found = []
+    for process in psutil.Process(up.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * ("tuneyard.trainer" in process.cmdline())
+    return found
+
+
+def are_gone(processes):
+    def is_gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))
+
+
+def assert_trained_as_the_plain_loop(client, job_id, base, spec, tmp_path):
+    job = client.wait(job_id)
+    assert job.status == "succeeded", client.logs(job_id).decode()
+    client.download(job_id, tmp_path / "download")
+    plain = load_plain(base)
+    history = plain_train(plain, ROWS, spec)
+    assert [row["loss"] for row in client.metrics(job_id)] == pytest.approx(history["loss"], rel=1e-4)
+    assert_same_weights(load_plain(tmp_path / "download/model"), plain, tolerance=1e-4)
+    return job
+
+
+def test_a_job_runs_from_upload_to_a_model_that_loads_and_the_next_job_starts_from_it(up, client, models, tmp_path):
+    spec = tiny_spec(models("llama"), upload(client, tmp_path), resources={"gpus_per_node": 2, "zero_stage": 3})
+    job_id = client.submit(spec).id
+    chained = client.submit(tiny_spec(f"job:{job_id}", spec["data"]["train"], training={"max_steps": 0})).id
+
+    stream = httpx.get(f"{up.url}/jobs/{job_id}/events", timeout=300).text.splitlines()
+    assert [line.removeprefix("event: ") for line in stream if line.startswith("event") and "progress" not in line] == [
+        *("submitted", "placed", "preparing", "prepared", "placed", "started", "checkpointed", "succeeded")
+    ]
+    job = assert_trained_as_the_plain_loop(client, job_id, models("llama"), spec, tmp_path)
+    assert (job.phase, job.attempt, job.progress.step, job.progress.total_steps) == ("done", 1, 4, 4)
+    assert (job.summary.examples, job.checkpoint_step, job.error) == (16, 4, None)
+    assert "2 x cpu, ZeRO stage 3" in client.logs(job_id).decode()
+    assert AutoTokenizer.from_pretrained(tmp_path / "download/model").chat_template
+    assert json.loads((tmp_path / "download/data_report.json").read_text())["rows"] == 16
+
+    assert client.wait(chained).status == "succeeded"
+    client.download(chained, tmp_path / "chained", paths=["model"])
+    assert_same_weights(load_plain(tmp_path / "chained/model"), load_plain(tmp_path / "download/model"), tolerance=0)
+
+
+def test_a_running_job_streams_its_outputs_and_cancel_ends_its_ranks(up, client, models, tmp_path):
+    data = upload(client, tmp_path)
+    job_id = client.submit(tiny_spec(models("llama"), data, training={"max_steps": 10**6})).id
+    wait_until(lambda: client.job(job_id).checkpoint_step)
+    assert client.job(job_id).status == "running"
+    assert "step 1/1000000" in client.logs(job_id).decode()
+    assert client.metrics(job_id)[3]["step"] == 4
+    wait_until(lambda: any(each.path.endswith("manifest.json") for each in client.artifacts(job_id)))
+    (worker,) = httpx.get(f"{up.url}/workers").json()["data"]
+    assert (worker["jobs"], worker["slots"], worker["free_slots"]) == ([job_id], 2, 1)
+    (rank,) = ranks_of(up)
+    assert "TUNEYARD_REDIS_URL" not in rank.environ()
+
+    client.cancel(job_id)
+    job = client.wait(job_id)
+    assert (job.status, are_gone([rank])) == ("cancelled", True)
+    assert job.checkpoint_step == job.progress.step == len(client.metrics(job_id))
+
+    exported = client.submit(tiny_spec(f"job:{job_id}@{job.checkpoint_step}", data, training={"max_steps": 0}))
+    assert client.wait(exported.id).status == "succeeded"
+
+
+def test_a_job_that_cannot_succeed_fails_once_with_advice(client, models, tmp_path):
+    data = upload(client, tmp_path)
+    too_long = upload(client, tmp_path, [{"prompt": "long " * 50, "response": "short"}])
+    expected = {
+        ("model_not_found", 0): tiny_spec("nobody/nothing", data),
+        ("no_targets", 0): tiny_spec(models("llama"), too_long),
+        ("non_finite_loss", 1): tiny_spec(models("llama"), data, training={"learning_rate": 1e12, "epochs": 5}),
+    }
+    for (code, attempt), job_id in {outcome: client.submit(spec).id for outcome, spec in expected.items()}.items():
+        job = client.wait(job_id)
+        assert (job.status, job.error.code, job.attempt) == ("failed", code, attempt)
+        assert "Traceback" in client.logs(job_id).decode()
+        assert "\n  File" not in job.error.message
+
+
+def test_the_cli_submits_follows_and_downloads(up, models, tmp_path):
+    def tuneyard(*arguments):
+        environment = os.environ | {"TUNEYARD_URL": up.url}
+        return subprocess.run([*TUNEYARD, *arguments], env=environment, cwd=tmp_path, capture_output=True, text=True)
+
+    (tmp_path / "specs").mkdir()
+    write_jsonl(tmp_path / "specs/chats.jsonl", chat_rows(6))
+    (tmp_path / "specs/job.yaml").write_text(
+        yaml.safe_dump(tiny_spec(models("llama"), "chats.jsonl", name="[red]\x1b"))
+    )
+    submitted = tuneyard("submit", "specs/job.yaml", "--follow")
+    assert submitted.returncode == 0, submitted.stderr
+    job_id = submitted.stdout.strip()
+    assert "succeeded  step 2/2" in tuneyard("status", job_id).stdout
+    assert r"[red]\x1b" in tuneyard("list", "--status", "succeeded").stdout
+    assert "passed its reload check" in tuneyard("logs", job_id, "--follow").stdout
+    assert tuneyard("download", job_id, "model").returncode == 0
+    assert load_plain(tmp_path / job_id / "model").config.model_type == "llama"
+    assert "already succeeded" in tuneyard("cancel", job_id).stderr
+    assert tuneyard("delete", job_id).returncode == 0
+    gone = tuneyard("status", job_id)
+    assert (gone.returncode, gone.stderr) == (1, f"Error: There is no job '{job_id}'.\n")
+
+
+def test_a_job_outlives_its_rank_its_worker_and_ctrl_c(models, tmp_path):
+    def progress_in(attempt):
+        def has_new_checkpoint():
+            job = client.job(job_id)
+            assert not job.status.has_ended, job
+            return job.attempt == attempt and job.phase == "training" and job.checkpoint_step
+
+        wait_until(has_new_checkpoint)
+        return ranks_of(service)
+
+    service = Up(tmp_path, allowed_roots=models("llama").parent, lease_seconds=6)
+    with Client(service.url) as client:
+        with service:
+            training = {"epochs": 100, "learning_rate": 1e-4}
+            spec = tiny_spec(models("llama"), upload(client, tmp_path), training=training, max_attempts=5)
+            spec |= {"resources": {"gpus_per_node": 2}, "checkpoint": {"every_steps": 10}}
+            job_id = client.submit(spec).id
+
+            ranks = progress_in(1)
+            ranks[1].kill()
+            wait_until(lambda: are_gone(ranks))
+
+            ranks = progress_in(2)
+            os.kill(httpx.get(f"{service.url}/workers").json()["data"][0]["pid"], signal.SIGKILL)
+            wait_until(lambda: are_gone(ranks))
+
+            progress_in(3)
+            everything = psutil.Process(service.process.pid).children(recursive=True)
+            assert service.stop(signal.SIGINT) == 0
+            assert are_gone(everything)
+
+        service.log.unlink()
+        with service:
+            assert assert_trained_as_the_plain_loop(client, job_id, models("llama"), spec, tmp_path).attempt == 4
+            events = httpx.get(f"{service.url}/jobs/{job_id}/events").text
+    assert events.index("killed by SIGKILL") < events.index("worker_lost") < events.index("shutting down")

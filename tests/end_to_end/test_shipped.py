@@ -1,0 +1,47 @@
+"""The examples and benchmarks that the docs point to."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tuneyard.core.errors import ErrorCode
+from tuneyard.core.jobs import EventType
+from tuneyard.core.runs import Phase
+from tuneyard.core.settings import Settings
+from tuneyard.core.spec_parsing import _known_keys, read_spec
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.stem)
+def test_each_example_is_valid_and_its_data_is_there(path):
+    assert all((path.parent / name).is_file() for name in read_spec(path).data_files)
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("spec.md", {".".join(key) for key in _known_keys() if key[:2] != ("data", "eval") and len(key) > 1}),
+        ("api.md", {*ErrorCode, *Phase, *EventType}),
+        ("running.md", {f"TUNEYARD_{name.upper()}" for name in Settings.model_fields}),
+    ],
+    ids=["spec keys", "enums", "settings"],
+)
+def test_the_docs_name_everything(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    assert not {name for name in names if not re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", text)}
+
+
+@pytest.mark.slow
+def test_the_speed_benchmark_runs_both_trainers(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEYARD_CACHE", str(tmp_path))
+    command = [sys.executable, "-m", "benchmarks.speed", "--workload", "smoke"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ours, peer = (
+        float(re.search(rf"^{name}\D+([\d,]+)", done.stdout, re.M)[1].replace(",", "")) for name in ("Tuneyard", "TRL")
+    )
+    assert float(done.stdout.rpartition(":")[2]) == pytest.approx(ours / peer, abs=0.02)

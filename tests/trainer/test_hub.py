@@ -1,0 +1,129 @@
+"""Hub models, against a small stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.models import make_model, make_tokenizer
+from tests.support.plain_loop import assert_equals_plain_loop
+from tests.support.servers import free_port
+from tests.support.training import signal_when, tiny_spec, train
+from tuneyard.core.runs import Phase
+
+pytestmark = pytest.mark.slow
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = urlsplit(self.path).path.removeprefix("/api/models").strip("/")
+        owner, name, action, revision, *file = [*path.split("/"), "revision", "main"][: max(4, path.count("/") + 1)]
+        commit = self.server.head if revision == "main" else revision
+        if name == "missing":
+            return self.answer(404, **{"X-Error-Code": "RepoNotFound"})
+        if commit not in self.server.commits:
+            return self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
+        files = {each.name: each.read_bytes() for each in self.server.commits[commit].iterdir()}
+        if action == "revision":
+            info = {"id": f"{owner}/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+            return self.answer(200, json.dumps(info).encode())
+        if action == "tree":
+            tree = [
+                {"type": "file", "path": each, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+                for each, body in files.items()
+            ]
+            return self.answer(200, json.dumps(tree).encode())
+        if name == "gated" and self.headers["Authorization"] != "Bearer test-token":
+            return self.answer(401, **{"X-Error-Code": "GatedRepo"})
+        if file[0] not in files:
+            return self.answer(404, **{"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        self.server.served.add(file[0])
+        return self.answer(
+            200, files[file[0]], ETag=f'"{hashlib.sha1(files[file[0]]).hexdigest()}"', **{"X-Repo-Commit": commit}
+        )
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(models, tmp_path):
+    sharded = tmp_path / "sharded"
+    make_model("llama").save_pretrained(sharded, max_shard_size="40KB")
+    make_tokenizer().save_pretrained(sharded)
+    (sharded / "consolidated.safetensors").write_text("a second copy of the weights")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.commits, server.head, server.served = {FIRST: sharded, SECOND: models("gpt2")}, FIRST, set()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def _use_hub(port, cache, offline=False, token=None, then=None):
+    """As HF_ENDPOINT, HF_HUB_CACHE and HF_HUB_OFFLINE would, which the forked rank has already read."""
+    from huggingface_hub import constants, hf_api
+
+    constants.ENDPOINT = hf_api.api.endpoint = f"http://127.0.0.1:{port}"
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
+    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(cache), offline
+    os.environ.update(HF_TOKEN=token or "other-token", NO_PROXY="127.0.0.1")
+    if then:
+        then()
+
+
+@pytest.fixture
+def on_hub(hub, tmp_path):
+    return lambda **options: partial(_use_hub, options.pop("port", hub.server_port), tmp_path / "hub", **options)
+
+
+def test_the_commit_is_pinned_and_the_cache_serves_offline(hub, on_hub, models, rows, data, tmp_path, out):
+    spec = tiny_spec("team/tiny", data)
+    train(spec, out, before=on_hub(then=partial(signal_when, Phase.TRAINING, 2)), must_finish=False)
+    assert "model.safetensors.index.json" in hub.served
+    assert "consolidated.safetensors" not in hub.served
+    hub.head = SECOND
+    run = train(spec, out, before=on_hub())
+    assert run.json("resolved_spec.json")["model"]["commit"] == FIRST
+    assert_equals_plain_loop(run, models("llama"), rows, spec)
+    assert "base_model: team/tiny" in (out / "model/README.md").read_text()
+
+    hub.served.clear()
+    offline = train(spec, tmp_path / "offline", before=on_hub(offline=True))
+    assert (offline.column("loss"), hub.served) == (run.column("loss"), set())
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "code", "advice"),
+    [
+        ("team/gated", {}, "model_access_denied", "HF_TOKEN"),
+        ("team/missing", {}, "model_not_found", "spelling"),
+        ({"name": "team/tiny", "revision": "v9"}, {}, "model_not_found", "model.revision"),
+        ("team/tiny", {"offline": True}, "model_not_found", "HF_HUB_OFFLINE"),
+        ("team/tiny", {"port": free_port()}, "hub_unreachable", "HF_ENDPOINT"),
+    ],
+    ids=["gated", "missing", "revision", "offline", "unreachable"],
+)
+def test_a_model_that_cannot_be_had_names_the_fix(on_hub, data, out, model, options, code, advice):
+    run = train(tiny_spec("", data) | {"model": model}, out, before=on_hub(**options), must_finish=False)
+    assert (run.failure.code, advice in run.failure.message) == (code, True), run.log
+
+
+def test_a_token_opens_a_gated_model_and_stays_out_of_the_outputs(on_hub, data, out):
+    train(tiny_spec("team/gated", data), out, before=on_hub(token="test-token"))
+    assert not [path for path in out.rglob("*") if path.is_file() and b"test-token" in path.read_bytes()]
