@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--examples", type=int, default=192, help="the first rows train; the last 60 are held out")
+    parser.add_argument("--examples", type=int, default=128, help="the first rows train; the last 60 are held out")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     options = parser.parse_args()
@@ -64,7 +64,7 @@ def main() -> None:
                 "model": options.model,
                 "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
                 "loss": loss,
-                "training": {"epochs": options.epochs, "batch_size": 16, "learning_rate": options.learning_rate},
+                "training": {"epochs": options.epochs, "batch_size": 8, "learning_rate": options.learning_rate},
                 "evaluation": {"every_steps": 10**9},
                 "checkpoint": {"every_steps": 10**9},
             }

@@ -79,8 +79,6 @@ def resolve_defaults(spec: Spec, *, context: int | None, precision: str) -> Spec
                 "Lower it, or extend the context with model.context.",
             )
         max_length = context
-    if (spec.evaluation.stride or 0) > max_length:
-        raise RunError(ErrorCode.INVALID_SPEC, f"evaluation.stride would skip text. Use at most {max_length}.")
     rate = spec.training.learning_rate
     if rate == "auto":
         rate = (1e-4 if spec.adapter else 2e-5) / (5 if spec.training.optimizer == "lion" else 1)

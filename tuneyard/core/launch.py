@@ -25,6 +25,8 @@ class RankGroup:
         self._request = request
         self._environment = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // request.ranks)),
+            # OpenMP's idle threads spin for milliseconds by default, which cripples runs that share their cores.
+            "GOMP_SPINCOUNT": "5000",
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
             "TORCHINDUCTOR_CACHE_DIR": str(request.cache.folder / "compiled"),
