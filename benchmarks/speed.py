@@ -5,16 +5,14 @@ python -m benchmarks.speed [--workload gpu|cpu|smoke] [--spec '{"resources": {"z
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.processes import run_trainer
 from benchmarks.workloads import STEPS, TIMED_STEPS, WARM_UP_STEPS, WORKLOADS, Workload, write_workload
 from tuneyard.core.hardware import visible_gpus
 from tuneyard.core.settings import usable_cores
@@ -27,20 +25,10 @@ class Result(NamedTuple):
 
 def measure(arguments: list[object], output: Path, gpu_id: str) -> Result:
     """Both trainers are timed by the wall clock from one step's end to the next, loading and logging included."""
-    output.mkdir()
-    log = output.with_suffix(".log")
-    with log.open("wb") as file:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu_id}
-        process = subprocess.Popen(
-            [sys.executable, "-m", *map(str, arguments)], stdout=file, stderr=file, env=environment
-        )
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
-        raise SystemExit(f"{arguments[0]} failed:\n{log.read_text()[-4000:]}")
-    rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    rows, peak_gib = run_trainer(arguments, output, gpu_id)
     rates = [row["tokens"] / (row["time"] - before["time"]) for before, row in pairwise(rows[WARM_UP_STEPS - 1 :])]
     assert len(rates) == TIMED_STEPS
-    return Result(statistics.median(rates), rows[-1].get("peak_memory_bytes", usage.ru_maxrss * 1024) / 2**30)
+    return Result(statistics.median(rates), peak_gib)
 
 
 def our_spec(workload: Workload, changes: dict[str, dict[str, Any]]) -> dict[str, Any]:

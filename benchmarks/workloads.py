@@ -5,6 +5,7 @@ import math
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 WARM_UP_STEPS = 3
 TIMED_STEPS = 7
@@ -51,27 +52,31 @@ WORKLOADS = {
 }
 
 
-def write_workload(workload: Workload, folder: Path) -> None:
-    """Writes `model/` and `train.jsonl`, which both trainers then read."""
+def write_model(family: str, shape: dict[str, Any], folder: Path, *, on_gpu: bool = False) -> None:
     import torch
     from tokenizers import Tokenizer, models
-    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
+    logging.disable_progress_bar()
     torch.manual_seed(0)
-    config = LlamaConfig(**workload.shape, tie_word_embeddings=True, max_position_embeddings=131_072)
-    with torch.device("cuda" if workload.on_gpu else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if workload.on_gpu else torch.float32)
-    model.save_pretrained(folder / "model")
+    config = AutoConfig.for_model(family, **shape, tie_word_embeddings=True, max_position_embeddings=131_072)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    model.save_pretrained(folder)
     vocabulary = ["<pad>", "<s>", "</s>", *map(str, range(3, config.vocab_size))]
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocabulary)}, unk_token="<pad>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    tokenizer.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder)
 
+
+def write_workload(workload: Workload, folder: Path) -> None:
+    """Writes `model/` and `train.jsonl`, which both trainers then read."""
+    write_model("llama", workload.shape, folder / "model", on_gpu=workload.on_gpu)
     rng = random.Random(0)
     with (folder / "train.jsonl").open("w") as file:
         # Twice what the steps need, so that the peer's packing has enough to fill every row.
         for _ in range(2 * STEPS * workload.examples_per_step):
             length = min(max(round(rng.lognormvariate(math.log(workload.median_length), 0.9)), 16), workload.longest)
-            ids = [rng.randrange(3, config.vocab_size) for _ in range(length)]
+            ids = [rng.randrange(3, workload.shape["vocab_size"]) for _ in range(length)]
             prompt = int(_PROMPT_SHARE * length)
             file.write(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}) + "\n")

@@ -3,41 +3,37 @@
 import logging
 import math
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tuneyard.core import runs
 from tuneyard.core.runs import Phase
-from tuneyard.trainer.batching.loader import Loader, example_weights
-from tuneyard.trainer.batching.micro_batch import MicroBatch
+from tuneyard.trainer.batching.loader import Loader, Step
 from tuneyard.trainer.checkpoints.store import CheckpointWriter, diverged
 from tuneyard.trainer.engine import Engine
 from tuneyard.trainer.evaluation import evaluate
 from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY
 from tuneyard.trainer.optimizers import learning_rate
-from tuneyard.trainer.plots import draw_plots
+from tuneyard.trainer.plots import Plotter
 from tuneyard.trainer.preparation import PreparedRun
 from tuneyard.trainer.records import Records, Row
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.sampling import Sampler
 from tuneyard.trainer.state import TrainingState
 from tuneyard.trainer.stopping import StopRequested, StopSignal
-from tuneyard.trainer.totals import Totals
+from tuneyard.trainer.totals import Sums, Totals
 
 log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_PLOTS = 120
 
 
 def is_last_step(run: PreparedRun, state: TrainingState) -> bool:
     early = run.spec.evaluation.early_stopping
-    return state.step >= run.plan.total_steps or (
-        early is not None and state.evaluations_without_gain >= early.patience
-    )
+    has_stalled = early is not None and state.evaluations_without_gain >= early.patience
+    return has_stalled or state.step >= run.plan.total_steps
 
 
 def owes_evaluation(run: PreparedRun, state: TrainingState) -> bool:
@@ -48,128 +44,132 @@ def is_finished(run: PreparedRun, state: TrainingState) -> bool:
     return is_last_step(run, state) and not owes_evaluation(run, state)
 
 
+class Update(NamedTuple):
+    sums: Sums
+    grad_norm: float
+    rate: float
+
+
 @dataclass
 class Loop:
     run: PreparedRun
-    output: Path
     engine: Engine
     loader: Loader
     sampler: Sampler
     checkpoints: CheckpointWriter
     records: Records
+    plotter: Plotter
     reporter: Reporter
     state: TrainingState
     started: float  # The monotonic time at which the run would have begun, had it never stopped.
     _stop: StopSignal = field(default_factory=StopSignal)
     _saved_at: float = field(default_factory=time.monotonic)
-    _plotted_at: float = field(default_factory=time.monotonic)
-    _plotting: Future[None] | None = None
-    _prefetcher: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    _plotter: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     def train(self) -> None:
-        with self._stop, self._prefetcher, self._plotter:
+        with self._stop, self.plotter, ThreadPoolExecutor(1) as prefetcher:
             try:
-                upcoming = self._prefetcher.submit(self._micro_batches, self.state.step + 1)
-                self._after_step(is_saved=True)
+                upcoming = prefetcher.submit(self._load, self.state.step + 1)
+                # Before training, or after a stop that cut an evaluation short.
+                if self._evaluate_if_due():
+                    self._save()
                 self.reporter.advance(Phase.TRAINING, step=self.state.step)
                 while not is_last_step(self.run, self.state):
+                    self._stop_if_asked()
                     began = time.perf_counter()
-                    batches = upcoming.result()
-                    upcoming = self._prefetcher.submit(self._micro_batches, self.state.step + 2)
-                    self._step(batches, began)
-                    self._after_step(is_saved=False)
+                    step = upcoming.result()
+                    upcoming = prefetcher.submit(self._load, step.number + 1)
+                    self._record(step, self._optimize(step), time.perf_counter() - began)
+                    has_evaluated = self._evaluate_if_due()
+                    self._save_if_due()
+                    self.plotter.redraw(now=has_evaluated)
             except StopRequested:
                 self._save()
                 log.info("Stopped after step %d.", self.state.step)
                 raise
 
-    def _micro_batches(self, step: int) -> list[MicroBatch]:
-        examples, indices = self.run.data.train, self.run.plan.examples(step)
-        weights = example_weights(examples.target_counts[indices], self.run.spec.loss.weighting)
-        return list(self.loader.micro_batches(examples, indices, weights))
+    def _load(self, number: int) -> Step:
+        return self.loader.step(
+            number, self.run.data.train, self.run.plan.examples(number), self.run.spec.loss.weighting
+        )
 
-    def _step(self, batches: list[MicroBatch], began: float) -> None:
-        step, training, ranks = self.state.step + 1, self.run.spec.training, self.engine.ranks
-        indices = self.run.plan.examples(step)
-        tokens = int(self.run.data.train.lengths[indices].sum())
-        targets = int(self.run.data.train.target_counts[indices].sum())
+    def _optimize(self, step: Step) -> Update:
+        training, ranks = self.run.spec.training, self.engine.ranks
         # Seeded by the step, dropout after a resume is that of an unbroken run.
-        torch.manual_seed(int(np.random.SeedSequence([training.seed, step, ranks.index]).generate_state(1)[0]))
-
+        torch.manual_seed(int(np.random.SeedSequence([training.seed, step.number, ranks.index]).generate_state(1)[0]))
         totals = Totals(ranks)
-        for batch in batches:
+        for batch in step.micro_batches:
             on_device = batch.to(ranks.device)
             output = self.engine.forward(on_device)
-            output = output._replace(
-                router_loss=output.router_loss * (int(batch.example_shares.count_nonzero()) / targets)
-            )
+            # A router's loss is a mean over one pass, so it counts by that pass's share of the step.
+            share = int(batch.example_shares.count_nonzero()) / step.targets
+            output = output._replace(router_loss=output.router_loss * share)
             self.engine.backward(output.loss + output.router_loss)
             totals.add(on_device, output)
-        rate = learning_rate(training, step, self.run.plan.total_steps)
+        rate = learning_rate(training, step.number, self.run.plan.total_steps)
         grad_norm = self.engine.step(rate)
         sums = totals.over_ranks()
-        if not math.isfinite(sums.loss + grad_norm):
-            raise diverged(f"The {'gradient' if math.isfinite(sums.loss) else 'loss'} of step {step} is not finite")
+        for name, value in (("loss", sums.loss), ("gradient", grad_norm)):
+            if not math.isfinite(value):
+                raise diverged(f"The {name} of step {step.number} is not finite")
+        return Update(sums, grad_norm, rate)
 
-        seconds = time.perf_counter() - began
-        self.state.record_step(sums.loss, len(indices), tokens, targets, seconds)
-        row: Row = {"kind": "train", "step": step, "epoch": step / self.run.plan.steps_per_epoch, "loss": sums.loss}
-        row |= {"grad_norm": grad_norm, "learning_rate": rate, "accuracy": sums.statistics[CORRECT] / targets}
-        if self.engine.module.loss.needs_diagnostics:
-            row["cross_entropy"] = sums.statistics[CROSS_ENTROPY] / targets
-            row["entropy"] = sums.statistics[ENTROPY] / targets
-        if self.engine.module.router_coefficient:
+    def _record(self, step: Step, update: Update, seconds: float) -> None:
+        sums, module, speed = update.sums, self.engine.module, step.tokens / seconds
+        self.state.record_step(sums.loss, step.examples, step.tokens, step.targets, seconds)
+        row: Row = {
+            "kind": "train",
+            "step": step.number,
+            "epoch": step.number / self.run.plan.steps_per_epoch,
+            "loss": sums.loss,
+            "grad_norm": update.grad_norm,
+            "learning_rate": update.rate,
+            "accuracy": sums.statistics[CORRECT] / step.targets,
+            "examples": step.examples,
+            "tokens": step.tokens,
+            "supervised_tokens": step.targets,
+            "tokens_per_second": speed,
+            "time": time.time(),
+        }
+        if module.loss.needs_diagnostics:
+            row["cross_entropy"] = sums.statistics[CROSS_ENTROPY] / step.targets
+            row["entropy"] = sums.statistics[ENTROPY] / step.targets
+        if module.router_coefficient:
             row["router_loss"] = sums.router_loss
-        row |= {"examples": len(indices), "tokens": tokens, "supervised_tokens": targets}
-        row |= {"tokens_per_second": tokens / seconds, "time": time.time()}
-        if ranks.device.type == "cuda":
+        if self.engine.ranks.device.type == "cuda":
             row["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
         self.records.append(runs.METRICS, row)
-        self.reporter.advance(Phase.TRAINING, step=step, loss=sums.loss, tokens_per_second=tokens / seconds)
+        self.reporter.advance(Phase.TRAINING, step=step.number, loss=sums.loss, tokens_per_second=speed)
         log.info(
             "step %d/%d  loss %.4f  grad norm %.3f  rate %.2e  %.0f tokens/s",
-            *(step, self.run.plan.total_steps, sums.loss, grad_norm, rate, tokens / seconds),
+            *(step.number, self.run.plan.total_steps, sums.loss, update.grad_norm, update.rate, speed),
         )
-
-    def _after_step(self, *, is_saved: bool) -> None:
-        """Evaluate, save and stop as due. This also runs before the first step, and before the first after a resume."""
-        spec, state = self.run.spec, self.state
-        evaluates = owes_evaluation(self.run, state) and self._is_due(spec.evaluation.every_steps)
-        if evaluates:
-            self._evaluate()
-        is_best = (
-            spec.checkpoint.export == "best" and state.best_eval is not None and state.best_eval.step == state.step
-        )
-        # Clocks and signals differ between ranks, so the ranks vote.
-        is_overdue = time.monotonic() - self._saved_at >= 60 * (spec.checkpoint.every_minutes or math.inf)
-        stops, is_overdue = self.engine.ranks.any_of(self._stop.received, is_overdue)
-        if stops and not is_last_step(self.run, state):
-            raise StopRequested
-        if evaluates if is_saved else (is_best or is_overdue or self._is_due(spec.checkpoint.every_steps)):
-            self._save()
-        if evaluates or time.monotonic() - self._plotted_at >= _SECONDS_BETWEEN_PLOTS:
-            self._plot_in_background()
 
     def _is_due(self, every_steps: int | None) -> bool:
-        return self.state.step % (every_steps or self.run.plan.steps_per_epoch) == 0 or is_last_step(
-            self.run, self.state
-        )
+        interval = every_steps or self.run.plan.steps_per_epoch
+        return self.state.step % interval == 0 or is_last_step(self.run, self.state)
+
+    def _stop_if_asked(self) -> None:
+        # Signals, like clocks, differ between ranks, so the ranks vote.
+        if self.engine.ranks.any(self._stop.received):
+            raise StopRequested
+
+    def _evaluate_if_due(self) -> bool:
+        is_due = owes_evaluation(self.run, self.state) and self._is_due(self.run.spec.evaluation.every_steps)
+        if is_due:
+            self._evaluate()
+        return is_due
 
     def _evaluate(self) -> None:
-        def between(fraction: float | None = None) -> None:
-            if self.engine.ranks.any(self._stop.received):
-                raise StopRequested
-            if fraction is not None:
-                self.reporter.advance(Phase.EVALUATING, phase_fraction=fraction)
+        def before_pass(fraction: float) -> None:
+            self._stop_if_asked()
+            self.reporter.advance(Phase.EVALUATING, phase_fraction=fraction)
 
-        step, held_out = self.state.step, self.run.data.eval
+        step, scores = self.state.step, None
         self.reporter.advance(Phase.EVALUATING)
         self.engine.module.eval()
-        scores = (
-            None if held_out is None else evaluate(self.engine, self.loader, held_out, self.run.spec, step, between)
-        )
-        samples = list(self.sampler.samples(step, between))
+        if self.run.data.eval is not None:
+            scores = evaluate(self.engine, self.loader, self.run.data.eval, self.run.spec, step, before_pass)
+        samples = list(self.sampler.samples(step, self._stop_if_asked))
         self.engine.module.train()
 
         # Recorded together, once nothing can interrupt: a resume repeats an evaluation whole or not at all.
@@ -185,6 +185,13 @@ class Loop:
             )
         self.state.evaluated_step = step
 
+    def _save_if_due(self) -> None:
+        options, best = self.run.spec.checkpoint, self.state.best_eval
+        is_best = options.export == "best" and best is not None and best.step == self.state.step
+        is_overdue = time.monotonic() - self._saved_at >= 60 * (options.every_minutes or math.inf)
+        if is_best or self._is_due(options.every_steps) or self.engine.ranks.any(is_overdue):
+            self._save()
+
     def _save(self) -> None:
         if self.state.step == 0:
             return
@@ -193,10 +200,3 @@ class Loop:
         self.checkpoints.save(self.state)
         self.reporter.checkpointed(self.state.step)
         self._saved_at = time.monotonic()
-
-    def _plot_in_background(self) -> None:
-        self._plotted_at = time.monotonic()
-        if self.engine.ranks.is_main and (self._plotting is None or self._plotting.done()):
-            if self._plotting is not None and (error := self._plotting.exception()):
-                log.warning("The plots could not be drawn: %s", error)
-            self._plotting = self._plotter.submit(draw_plots, self.output)

@@ -1,6 +1,9 @@
 """The run's plots, drawn from `metrics.jsonl`."""
 
 import io
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,6 +13,9 @@ from tuneyard.core import runs
 from tuneyard.core.files import write_atomically
 from tuneyard.trainer.records import Row, read_rows
 
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_PLOTS = 120
 # For each file: its title, and the legend of each metric that it shows.
 _PLOTS = {
     "loss": ("Loss", {"loss": "training", "cross_entropy": "training cross-entropy", "eval_loss": "evaluation"}),
@@ -19,6 +25,37 @@ _PLOTS = {
     "speed": ("Tokens per second", {"tokens_per_second": "training"}),
 }
 _COLOURS = {"training": "#2a6fb0", "training cross-entropy": "#3f9b6d", "evaluation": "#d9701a"}
+
+
+class Plotter:
+    """Redraws in the background while entered, and once more on leaving, however the run ends."""
+
+    def __init__(self, output: Path, *, draws: bool) -> None:
+        self._output = output
+        self._draws = draws
+        self._thread = ThreadPoolExecutor(1)
+        self._latest: Future[None] | None = None
+        self._drawn_at = time.monotonic()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._latest = None
+        self.redraw(now=True)
+        self._thread.shutdown()
+
+    def redraw(self, *, now: bool) -> None:
+        is_due = now or time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_PLOTS
+        if self._draws and is_due and (self._latest is None or self._latest.done()):
+            self._drawn_at = time.monotonic()
+            self._latest = self._thread.submit(self._draw)
+
+    def _draw(self) -> None:
+        try:
+            draw_plots(self._output)
+        except Exception:
+            log.warning("The plots could not be drawn. Training goes on.", exc_info=True)
 
 
 def draw_plots(output: Path) -> None:

@@ -61,13 +61,7 @@ class Ranks:
         return values
 
     def any(self, flag: bool) -> bool:
-        return self.any_of(flag)[0]
-
-    def any_of(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raises it."""
-        if self.count == 1:
-            return list(flags)
-        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
+        return flag if self.count == 1 else bool(self.sum(torch.tensor(int(flag), device=self.device)))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -17,7 +17,7 @@ from tuneyard.trainer.export.model_card import model_card
 from tuneyard.trainer.export.writing import export_model
 from tuneyard.trainer.loop import Loop, is_finished
 from tuneyard.trainer.modeling.building import Recipe
-from tuneyard.trainer.plots import draw_plots
+from tuneyard.trainer.plots import Plotter, draw_plots
 from tuneyard.trainer.preparation import PreparedRun, prepare_run, write_resolved
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.records import Records
@@ -51,10 +51,13 @@ def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> 
             spec = run.spec.model_copy(update={"resources": parts.resources})
             write_resolved(run.resolved.model_copy(update={"spec": spec}), output)
         writer = CheckpointWriter(output, run, recipe, parts.engine)
-        Loop(run, output, parts.engine, parts.loader, parts.sampler, writer, records, reporter, state, started).train()
+        plotter = Plotter(output, draws=ranks.is_main)
+        Loop(run, parts.engine, parts.loader, parts.sampler, writer, records, plotter, reporter, state, started).train()
         parts.engine.close()
         del parts, writer
         gc.collect()
+    elif ranks.is_main:
+        draw_plots(output)  # An attempt that only exports starts without them.
 
     if not ranks.is_main:
         return None
@@ -82,7 +85,6 @@ def _export(request: RunRequest, run: PreparedRun, recipe: Recipe, state: Traini
 
     checkpoint = Checkpoint.open(runs.checkpoint_folder(output, step)).verify() if step else None
     export_model(recipe, checkpoint, run.tokenizer, model_card(run.resolved, state, step), output, request.cache.folder)
-    draw_plots(output)
     summary = Summary(
         steps=state.step,
         planned_steps=run.plan.total_steps,

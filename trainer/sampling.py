@@ -36,9 +36,11 @@ class Sampler:
         model, ranks = self.engine.module.model, self.engine.ranks
         sampling = self.run.spec.evaluation.sampling
         room = (context_length(model.config) or len(ids) + sampling.max_new_tokens) - len(ids)
-        options: dict[str, Any] = {"do_sample": False}
+        # The base model's own penalties and cut-offs would hide what training does to it.
+        options: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
         if sampling.temperature:
-            options = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+            options |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p}
+            options |= {"top_k": 0, "min_p": 0.0, "typical_p": 1.0}
         inputs = torch.tensor([ids], device=ranks.device)
         torch.manual_seed(self.run.spec.training.seed)
         with using_attention(model, self.own_attention), torch.compiler.set_stance("force_eager"):

@@ -67,14 +67,18 @@ def plan_execution(wanted: Resources, size: ModelSize, longest: int, gpu_bytes: 
 
 def estimate_bytes(plan: Execution, size: ModelSize, longest: int, ranks: int) -> float:
     """A rough figure for one GPU's peak memory."""
-    weights = size.parameters * size.bytes_per_value / (ranks if plan.zero_stage == 3 else 1)
-    gradients = 4 * size.trainable / (ranks if plan.zero_stage >= 2 else 1)
-    masters_and_moments = 12 * size.trainable / ranks
-    if plan.offload != "none":
-        masters_and_moments = 0
-        gradients = 0 if plan.zero_stage >= 2 else gradients
-    if plan.offload == "all":
-        weights = 0
+    whole = size.parameters * size.bytes_per_value
+    weights: float = whole
+    if plan.zero_stage == 3:
+        # Gathered weights are kept for the backward pass, unless that recomputes their block.
+        gathered = whole / size.layers if plan.gradient_checkpointing else whole
+        weights = gathered + (0 if plan.offload == "all" else whole / ranks)
+    is_offloaded = plan.offload != "none"
+    # Only stage 3 sums its fp32 gradients on the host.
+    gradients = (
+        0 if is_offloaded and plan.zero_stage == 3 else 4 * size.trainable / (ranks if plan.zero_stage > 1 else 1)
+    )
+    masters_and_moments = 0 if is_offloaded else 12 * size.trainable / ranks
     per_token = size.layers + _ACTIVATIONS if plan.gradient_checkpointing else size.layers * _ACTIVATIONS
     activations = max(plan.micro_batch_tokens, longest) * per_token * size.width * size.bytes_per_value
     head = 8 * plan.head_chunk * size.vocabulary

@@ -25,6 +25,8 @@ from tuneyard.core.settings import Settings
 
 __all__ = ["Artifact", "Client", "ClientError", "Job", "Status", "StoredFile"]
 
+_PATIENCE_SECONDS = 120
+
 
 class ClientError(Exception):
     """The service refused a request or could not be reached; in the second case `status` is None."""
@@ -41,7 +43,11 @@ class Client:
         settings = Settings()
         key = api_key or settings.api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._http = httpx.Client(base_url=url or settings.url, headers=headers, timeout=httpx.Timeout(300, connect=5))
+        address = httpx.URL(url or settings.url)
+        # A proxy from the environment could not reach this machine's loopback.
+        is_local = address.host in ("127.0.0.1", "localhost", "::1")
+        timeout = httpx.Timeout(300, connect=5)
+        self._http = httpx.Client(base_url=address, headers=headers, timeout=timeout, trust_env=not is_local)
 
     def __enter__(self) -> Self:
         return self
@@ -74,11 +80,23 @@ class Client:
             query["cursor"] = page["next_cursor"]
 
     def watch(self, job_id: str, *, interval: float = 0.5) -> Iterator[Job]:
-        """The job every `interval` seconds. The last one has ended."""
-        while not (job := self.job(job_id)).status.has_ended:
+        """The job every `interval` seconds. The last one has ended. A restart of the service is waited out."""
+        job = self.job(job_id)
+        while not job.status.has_ended:
             yield job
             time.sleep(interval)
+            job = self._job_patiently(job_id)
         yield job
+
+    def _job_patiently(self, job_id: str) -> Job:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return self.job(job_id)
+            except ClientError as error:
+                if error.status not in (None, 502, 503, 504) or time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
 
     def wait(self, job_id: str) -> Job:
         """The job once it has ended, however it ended."""

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -97,11 +98,24 @@ class _Attempt:
 
     def _begin_output(self, name: str) -> Path:
         storage = self._host.storage
-        earlier, output = storage.output(self._job), storage.begin_attempt(self._job, name)
+        earlier, output = storage.output(self._job), storage.attempt_folder(self._job, name)
+        try:
+            self._while_renewing(lambda: storage.begin_attempt(self._job, name))
+        except (StaleLeaseError, OSError):
+            remove_folder(output)
+            raise
         self._insist(lambda: self._renew(output=name))
         if earlier is not None:
-            remove_folder(earlier)
+            self._while_renewing(lambda: remove_folder(earlier))
         return output
+
+    def _while_renewing(self, work: Callable[[], object]) -> None:
+        """Without hard links, copying checkpoints can take far longer than a lease."""
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(work)
+            while not wait([future], _RENEW_EVERY_SECONDS).done:
+                self._insist(self._renew)
+            future.result()
 
     def _supervise(self, request: RunRequest) -> Outcome:
         settings, gpus = self._host.settings, self._host.record.gpus

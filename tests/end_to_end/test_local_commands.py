@@ -16,6 +16,7 @@ from tuneyard.core import runs
 @pytest.fixture
 def tuneyard(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEYARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 

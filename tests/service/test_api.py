@@ -3,6 +3,7 @@
 import hashlib
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -238,12 +239,18 @@ def test_the_openapi_examples_are_valid_specs(api, spec):
 
 
 @pytest.mark.slow
-def test_without_redis_the_api_lives_and_says_so_and_no_job_is_lost(tmp_path):
+def test_without_redis_the_api_lives_and_says_so_and_no_job_is_lost(tmp_path, monkeypatch):
     with RedisServer(tmp_path) as redis:
         for api in serve(tmp_path, redis.url):
             job = api.post("/jobs", json={"model": "a/b", "data": {"train": {"dataset": "a/b"}}}).json()
+            monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")  # Which loopback must bypass.
+            states = Client(str(api.base_url)).watch(job["id"], interval=0)
+            next(states)
             redis.process.send_signal(signal.SIGKILL)
             redis.process.wait()
             assert [api.get(path).status_code for path in ("/healthz", "/readyz", "/jobs")] == [200, 503, 503]
+            following = ThreadPoolExecutor(1).submit(list, states)
             with redis:
                 assert api.get(f"/jobs/{job['id']}").json() == job
+                api.post(f"/jobs/{job['id']}/cancel")
+                assert following.result(60)[-1].status == "cancelled"

@@ -2,9 +2,16 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, Gemma3Config
 
-from tests.support.models import make_model, make_tokenizer
-from tests.support.plain_loop import assert_equals_plain_loop, load_plain
+from tests.support.models import FAMILIES, make_model, make_tokenizer
+from tests.support.plain_loop import (
+    assert_equals_plain_loop,
+    assert_same_curve,
+    assert_same_weights,
+    load_plain,
+    plain_train,
+)
 from tests.support.rows import write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.trainer.modeling import probe
@@ -49,6 +56,14 @@ def test_the_check_sees_a_window_longer_than_its_batch():
     assert probe.choose_path(model, pack=True, longest=51) == ForwardPath(None, packed=False, chunked_head=True)
 
 
+def test_the_check_sees_attention_sinks_that_bf16_rounding_would_hide():
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8, "num_local_experts": 4}
+    model = make_model("gpt_oss", **shape, num_attention_heads=4, num_key_value_heads=2).bfloat16()
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data.fill_(-8)
+    assert probe.choose_path(model, pack=True, longest=100).attention is None
+
+
 @pytest.mark.slow
 def test_a_model_that_looks_ahead_is_refused(models, data, out):
     failure = train(tiny_spec(models("bert"), data), out, must_finish=False).failure
@@ -86,6 +101,32 @@ def test_the_router_loss_is_the_models_own(models, rows, tmp_path, out, resource
     assert step["loss"] + step["router_loss"] == pytest.approx(own.loss.item(), rel=1e-5)
     assert step["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-5)
     assert run.model().config.output_router_logits is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_vision_tower_is_left_as_it_is(rows, data, tmp_path, out, stage):
+    text = FAMILIES["qwen3"] | {"vocab_size": 262, "sliding_window": 6}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=261)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "base")
+    spec = tiny_spec(tmp_path / "base", data, resources=TWO_RANKS | {"zero_stage": stage})
+    run, plain = train(spec, out), load_plain(tmp_path / "base")
+    for tower in (plain.model.vision_tower, plain.model.multi_modal_projector):
+        tower.requires_grad_(False)
+    assert_same_curve(run, plain_train(plain, rows, spec))
+    assert_same_weights(run.model(), plain)
+    adapted = train(spec | {"adapter": {}}, tmp_path / "lora").json("adapter/adapter_config.json")["target_modules"]
+    assert adapted
+    assert not [name for name in adapted if "vision" in name]
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,23 @@
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.models import make_model
 from tuneyard.core.errors import RunError
+from tuneyard.core.spec import CrossEntropyLoss
+from tuneyard.trainer.batching.micro_batch import collate
+from tuneyard.trainer.data import Example
+from tuneyard.trainer.losses import build_loss
 from tuneyard.trainer.modeling import attention, kernels
 from tuneyard.trainer.modeling.attention import Options, Packing, plain_kernel
+from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule, model_inputs
 
 CONFIG = SimpleNamespace(num_attention_heads=4, num_key_value_heads=2, hidden_size=32, sliding_window=4096)
 CPU = torch.device("cpu")
@@ -45,6 +55,21 @@ def test_the_plain_kernel_equals_dense_masked_attention(monkeypatch, options, bl
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
 
 
+def test_dropout_is_unbiased_and_the_backward_pass_drops_what_the_forward_pass_did(monkeypatch):
+    monkeypatch.setattr(attention, "_BLOCK_SCORES", 20)
+    torch.manual_seed(0)
+    inputs = [torch.randn(9, heads, 2, dtype=torch.float64, requires_grad=True) for heads in (2, 1, 1)]
+
+    def attend(*parts, seed=0, dropout=0.3):
+        torch.manual_seed(seed)
+        return plain_kernel(*parts, packing(7, 2), Options(0.5, dropout=dropout))
+
+    assert torch.autograd.gradcheck(attend, inputs)
+    draws = torch.stack([attend(*inputs, seed=seed).detach() for seed in range(400)])
+    assert draws.std(0).min() > 0
+    assert ((draws.mean(0) - attend(*inputs, dropout=0)).abs() < 4 * draws.std(0) / 20).all()
+
+
 class _LargestTensor(TorchDispatchMode):
     size = 0
 
@@ -67,8 +92,10 @@ def test_no_path_makes_or_keeps_anything_quadratic(options):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
         return tensor
 
-    with _LargestTensor() as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        plain_kernel(*inputs, packing(tokens), options).sum().backward()
+    with _LargestTensor() as largest:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            output = plain_kernel(*inputs, packing(tokens), options)
+        output.sum().backward()
     assert largest.size <= 3 * attention._BLOCK_SCORES < tokens**2 / 10
     assert 0 < sum(kept.values()) <= 100 * tokens
 
@@ -92,6 +119,35 @@ def test_a_kernel_that_differs_or_fails_is_passed_over(monkeypatch, faulty):
     assert kernels.choose_kernel("auto", CONFIG, CPU, torch.float32)[0] == "torch"
     with pytest.raises(RunError, match="on a test batch"):
         kernels.choose_kernel("flash_attn", CONFIG, CPU, torch.float32)
+
+
+def test_the_kernel_is_tried_with_the_models_own_query_and_value_sizes():
+    sizes = set()
+
+    def kernel(query, key, value, packed, options):
+        sizes.add((query.shape[-1], key.shape[-1], value.shape[-1]))
+        return plain_kernel(query, key, value, packed, options)
+
+    config = SimpleNamespace(**vars(CONFIG), head_dim=4, qk_head_dim=12, v_head_dim=8)
+    assert kernels.disagreement(lambda: kernel, config, CPU, torch.float32) is None
+    assert sizes == {(12, 12, 8)}
+
+
+@pytest.mark.slow
+def test_all_blocks_and_lengths_share_one_unbroken_graph_with_the_gpu_kernel(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    torch._dynamo.reset()
+    counters.clear()
+    model = make_model("llama").to("meta", torch.bfloat16)
+    model.set_attn_implementation(attention.register("torch", kernels.torch_kernel))
+    path = ForwardPath("torch", packed=True, chunked_head=True)
+    TrainingModule(model, path, build_loss(CrossEntropyLoss()), 64, compiled=True).train()
+    for lengths in ([50, 70], [200, 40, 30], [300, 11, 12, 13, 99], [128]):
+        examples = [Example(*[np.ones(length, dtype=np.int64)] * 2) for length in lengths]
+        batch = collate(examples, [1] * len(lengths), packed=True, multiple=128)
+        moved = {name: getattr(batch, name).to("meta") for name in ("input_ids", "position_ids", "boundaries")}
+        model.base_model(**model_inputs(replace(batch, **moved)))[0].sum().backward()
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_a_gpu_kernel_asked_for_on_a_cpu_is_refused():

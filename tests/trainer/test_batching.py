@@ -100,3 +100,9 @@ def test_auto_resources_give_up_speed_only_to_fit(billions, longest, wanted, exp
     size = ModelSize(int(billions * 1e9), int(billions * 1e9), 16, 2048, 128_256, 2)
     chosen = plan_execution(Resources(**wanted), size, longest, 80 << 30)
     assert (chosen.zero_stage, chosen.offload, chosen.gradient_checkpointing, chosen.micro_batch_tokens) == expected
+
+
+def test_stage_3_saves_weights_only_with_gradient_checkpointing():
+    frozen_30b = ModelSize(int(30e9), int(1e8), 48, 6144, 128_256, 2)
+    chosen = plan_execution(Resources(gpus_per_node=8), frozen_30b, 2048, 64 << 30)
+    assert (chosen.zero_stage, chosen.gradient_checkpointing) == (3, True)

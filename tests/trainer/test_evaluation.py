@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -157,6 +158,21 @@ def test_sampling_is_seeded_and_stays_within_the_context(models, data, tmp_path)
         )
     )
     assert first == second != other
+
+
+@pytest.mark.slow
+def test_greedy_samples_ignore_the_base_models_penalties(models, data, tmp_path):
+    penalised = shutil.copytree(models("llama"), tmp_path / "base")
+    (penalised / "generation_config.json").write_text('{"repetition_penalty": 9.0, "no_repeat_ngram_size": 1}')
+    evaluation = {"prompts": ["aaaa"], "sampling": {"max_new_tokens": 60}}
+    first, second = (
+        (
+            train(tiny_spec(base, data, training={"max_steps": 0}, evaluation=evaluation), tmp_path / name).output
+            / runs.SAMPLES
+        ).read_text()
+        for name, base in (("plain", models("llama")), ("penalised", penalised))
+    )
+    assert first == second
 
 
 def test_a_run_leaves_plots_a_summary_and_a_resolved_spec(models, rows, data, out):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from types import SimpleNamespace
 
@@ -15,6 +16,13 @@ from tuneyard.core.hardware import visible_gpus
 from tuneyard.trainer.modeling import kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+def train_on_gpu(spec, tmp_path, out):
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    command = [*TUNEYARD, "train", tmp_path / "spec.json", "--output", out]
+    subprocess.run(command, env=os.environ | {"TUNEYARD_CACHE": str(tmp_path.parent / "gpu-cache")}, check=True)
+    return Run(out, None)
 
 
 @pytest.mark.parametrize("name", kernels.GPU_KERNELS)
@@ -44,11 +52,27 @@ def test_a_gpu_run_follows_the_plain_loop(models, rows, data, tmp_path, out, pre
         base, data, loss=loss, training={"precision": precision}, resources=resources | {"micro_batch_tokens": 48}
     )
     spec["evaluation"] = {"prompts": ["a"], "sampling": {"max_new_tokens": 4}}
-    (tmp_path / "spec.json").write_text(json.dumps(spec))
-    command = [*TUNEYARD, "train", tmp_path / "spec.json", "--output", out]
-    subprocess.run(command, env=os.environ | {"TUNEYARD_CACHE": str(tmp_path / "cache")}, check=True)
-    run, history = Run(out, None), plain_train(load_plain(base), rows, spec)
+    run, history = train_on_gpu(spec, tmp_path, out), plain_train(load_plain(base), rows, spec)
     assert " x cuda" in run.log
     assert ("plain attention kernel" in run.log) == (precision == "fp32")
     for name in ("loss", "grad_norm"):
         assert run.column(name) == pytest.approx(history[name], rel=1e-4 if precision == "fp32" else 3e-2)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "resources"), [(None, {"zero_stage": 2, "offload": True}), ({}, {"zero_stage": 3})], ids=str
+)
+def test_a_gpu_run_evaluates_and_resumes(models, data, held_out, tmp_path, out, adapter, resources):
+    spec = tiny_spec(
+        models("llama", head_dim=32), data, adapter=adapter, resources=resources, checkpoint={"every_steps": 2}
+    )
+    spec["data"]["eval"] = str(held_out)
+
+    def curves():
+        run = train_on_gpu(spec, tmp_path, out)
+        return run.column("loss") + run.column("grad_norm") + run.column("eval_loss", "eval")
+
+    unbroken = curves()
+    shutil.rmtree(out / "checkpoints/step-000004")
+    assert curves() == pytest.approx(unbroken, rel=2e-3)
+    assert "Resuming after step 2" in Run(out, None).log

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.models import make_model, make_tokenizer
+from tests.support.models import TEMPLATE, make_model, make_tokenizer
 from tests.support.plain_loop import assert_equals_plain_loop
 from tests.support.servers import free_port
 from tests.support.training import signal_when, tiny_spec, train
@@ -24,13 +24,14 @@ FIRST, SECOND = "1" * 40, "2" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path.removeprefix("/api/models").strip("/")
-        owner, name, action, revision, *file = [*path.split("/"), "revision", "main"][: max(4, path.count("/") + 1)]
+        owner, name, action, revision, *parts = [*path.split("/"), "revision", "main"][: max(4, path.count("/") + 1)]
         commit = self.server.head if revision == "main" else revision
         if name == "missing":
             return self.answer(404, **{"X-Error-Code": "RepoNotFound"})
         if commit not in self.server.commits:
             return self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
-        files = {each.name: each.read_bytes() for each in self.server.commits[commit].iterdir()}
+        root, file = self.server.commits[commit], "/".join(parts)
+        files = {str(each.relative_to(root)): each.read_bytes() for each in root.rglob("*") if each.is_file()}
         if action == "revision":
             info = {"id": f"{owner}/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
             return self.answer(200, json.dumps(info).encode())
@@ -42,11 +43,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(tree).encode())
         if name == "gated" and self.headers["Authorization"] != "Bearer test-token":
             return self.answer(401, **{"X-Error-Code": "GatedRepo"})
-        if file[0] not in files:
+        if file not in files:
             return self.answer(404, **{"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        self.server.served.add(file[0])
+        self.server.served.add(file)
         return self.answer(
-            200, files[file[0]], ETag=f'"{hashlib.sha1(files[file[0]]).hexdigest()}"', **{"X-Repo-Commit": commit}
+            200, files[file], ETag=f'"{hashlib.sha1(files[file]).hexdigest()}"', **{"X-Repo-Commit": commit}
         )
 
     do_HEAD = do_GET  # noqa: N815
@@ -66,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(models, tmp_path):
     sharded = tmp_path / "sharded"
     make_model("llama").save_pretrained(sharded, max_shard_size="40KB")
-    make_tokenizer().save_pretrained(sharded)
+    make_tokenizer(template={"default": TEMPLATE, "tool_use": TEMPLATE + " "}).save_pretrained(sharded)
     (sharded / "consolidated.safetensors").write_text("a second copy of the weights")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits, server.head, server.served = {FIRST: sharded, SECOND: models("gpt2")}, FIRST, set()
@@ -101,6 +102,7 @@ def test_the_commit_is_pinned_and_the_cache_serves_offline(hub, on_hub, models, 
     run = train(spec, out, before=on_hub())
     assert run.json("resolved_spec.json")["model"]["commit"] == FIRST
     assert_equals_plain_loop(run, models("llama"), rows, spec)
+    assert (out / "model/additional_chat_templates/tool_use.jinja").exists()
     assert "base_model: team/tiny" in (out / "model/README.md").read_text()
 
     hub.served.clear()

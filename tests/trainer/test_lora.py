@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft import PeftModel
+from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support.models import DONE, make_model, make_tokenizer
 from tests.support.plain_loop import assert_same_curve, assert_same_weights, load_plain, plain_train
@@ -46,8 +47,6 @@ def test_lora_equals_a_plain_peft_loop(models, rows, data, tmp_path, family, ran
 
 @pytest.mark.parametrize(("family", "stage"), [("llama", 2), ("llama", 3), ("phi", 2), ("phi", 3)])
 def test_the_rows_of_an_untrained_end_marker_train_with_the_adapter(models, tmp_path, family, stage):
-    from transformers import AutoTokenizer
-
     chats, rows = chat_rows(8), []
     tokenizer = AutoTokenizer.from_pretrained(models(family))
     for messages in (chat["messages"] for chat in chats):
@@ -79,6 +78,7 @@ def test_an_adapter_over_grown_embeddings_loads_on_its_base(models, tmp_path, ou
     run = train(tiny_spec("", write_jsonl(tmp_path / "a.jsonl", chat_rows(5)), adapter={}) | {"model": model}, out)
     base = load_plain(models("llama"))
     base.resize_token_embeddings(264)
+    assert GenerationConfig.from_pretrained(out / "adapter").eos_token_id[0] == DONE
     ids = torch.tensor([[5, 259, 7]])
     torch.testing.assert_close(PeftModel.from_pretrained(base, out / "adapter")(ids).logits, run.model()(ids).logits)
 

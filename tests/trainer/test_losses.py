@@ -64,7 +64,7 @@ def test_sequence_weighting_matches_longalign(step):
         assert batch.boundaries.tolist() == pack["boundaries"]
         loss, _ = through_the_head(CrossEntropyLoss(), logits, batch)
         loss.backward()
-        # The authors' device loss is the mean over its sequences' sum, before the step's scaling by packs/sequences.
+        # The authors' step loss is the mean of their devices' losses.
         expected = double(pack["grad_logits_of_device_loss_weighted"]) / LONGALIGN["devices"]
         torch.testing.assert_close(logits.grad, expected, **EXACT)
         total += loss

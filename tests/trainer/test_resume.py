@@ -38,6 +38,7 @@ def test_a_run_resumes_on_other_ranks_and_stages(models, rows, data, out, first,
     assert stopped.outcome == Stopped(), stopped.log
     assert runs.checkpoint_steps(out) == [4, 5]
     assert not (out / "model").exists()
+    assert (out / "plots/loss.png").exists()
     run = train(on(*second), out)
     assert "Resuming after step 5" in run.log
     assert_equals_plain_loop(run, models("phi"), rows, on(*second))

@@ -22,12 +22,28 @@ def example_weights(target_counts: Indices, weighting: Weighting) -> NDArray[np.
 
 
 @dataclass(frozen=True)
+class Step:
+    """This rank's micro-batches, and the counts of the whole step."""
+
+    number: int
+    micro_batches: list[MicroBatch]
+    examples: int
+    tokens: int
+    targets: int
+
+
+@dataclass(frozen=True)
 class Loader:
     rank: int
     ranks: int
     capacity: int
     packed: bool
     multiple: int
+
+    def step(self, number: int, examples: Examples, indices: Indices, weighting: Weighting) -> Step:
+        counts = examples.target_counts[indices]
+        batches = list(self.micro_batches(examples, indices, example_weights(counts, weighting)))
+        return Step(number, batches, len(indices), int(examples.lengths[indices].sum()), int(counts.sum()))
 
     def micro_batches(self, examples: Examples, indices: Indices, weights: NDArray[np.float64]) -> Iterator[MicroBatch]:
         dealt = deal(examples.lengths[indices].tolist(), self.ranks, self.capacity, packed=self.packed)

@@ -33,6 +33,7 @@ def export_model(
         logits = checking.probe_logits(model)
         if built.peft is not None:
             built.peft.save_pretrained(partials[runs.ADAPTER], save_embedding_layers=built.grew)
+            model.generation_config.save_pretrained(partials[runs.ADAPTER])
             checking.check_adapter(partials[runs.ADAPTER], built)
             model = built.peft.merge_and_unload()
         model.save_pretrained(partials[runs.MODEL])

@@ -19,8 +19,8 @@ def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int]) -> Pef
     """Adapt `model` in place. The embedding and head rows of `token_ids` train beside the adapter."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}
-    layers = {name: module for module, name in names.items() if isinstance(module, torch.nn.Linear | Conv1D)}
-    del layers[names[head]]
+    linear = (module for module in names if isinstance(module, torch.nn.Linear | Conv1D) and module is not head)
+    layers = {names[module]: module for module in linear if module.weight.requires_grad}
     targets = _targets(options, _adaptable(model, list(layers)))
     token_layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
     if token_ids:

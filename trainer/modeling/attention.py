@@ -4,13 +4,12 @@ transformers builds no mask for an attention function that it doesn't know, so m
 Padding needs no mask either: it comes after the real tokens, which never look ahead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 Tensor = torch.Tensor
@@ -37,6 +36,13 @@ class Packing:
     lengths: Tensor
 
 
+class Call(NamedTuple):
+    """What a layer asked of the attention function, noted for the check at start-up."""
+
+    window: int | None
+    ignored: list[str]  # Tensors that no kernel of ours reads, such as a bias or attention sinks.
+
+
 # Queries are [tokens, heads, size], and so is the result. Keys and values may have fewer heads.
 Kernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
 
@@ -55,28 +61,68 @@ def attend_rows(query: Tensor, key: Tensor, value: Tensor, options: Options) -> 
         return F.scaled_dot_product_attention(
             query, key, value, dropout_p=options.dropout, is_causal=True, scale=options.scale, enable_gqa=on_cpu
         )
-    size = max(1, min(1024, _BLOCK_SCORES // min(tokens, options.window or tokens)))
-    if tokens <= size:
-        return _attend_block(query, key, value, options)
-    blocks = []
-    for index, queries in enumerate(query.split(size, dim=2)):
-        start = index * size
-        seen = slice(max(0, start + 1 - (options.window or tokens)), start + size)
-        block = checkpoint(_attend_block, queries, key[:, :, seen], value[:, :, seen], options, use_reentrant=False)
-        blocks.append(block)
-    return torch.cat(blocks, dim=2)
+    return _BlockedAttention.apply(query, key, value, options)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+class _BlockedAttention(torch.autograd.Function):
+    """A block of queries at a time, each recomputed in the backward pass.
+
+    Nothing is allocated for good between blocks, and the largest comes first. With a checkpoint per block, the host's
+    heap fragments until memory is quadratic after all.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.options, ctx.seed = options, int(torch.randint(2**62, ())) if options.dropout else 0
+        generator = torch.Generator(query.device).manual_seed(ctx.seed)
+        output = query.new_empty(*query.shape[:3], value.shape[3])
+        for rows, seen in _blocks(query.shape[2], options.window):
+            output[:, :, rows] = _attend_block(
+                query[:, :, rows], key[:, :, seen], value[:, :, seen], options, generator
+            )
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        generator = torch.Generator(upstream.device).manual_seed(ctx.seed)
+        totals = [torch.zeros_like(part, dtype=torch.promote_types(part.dtype, torch.float32)) for part in inputs]
+        for rows, seen in _blocks(upstream.shape[2], ctx.options.window):
+            spans = (rows, seen, seen)
+            query, key, value = (
+                part[:, :, span].detach().requires_grad_() for part, span in zip(inputs, spans, strict=True)
+            )
+            with torch.enable_grad():
+                output = _attend_block(query, key, value, ctx.options, generator)
+            gradients = torch.autograd.grad(output, (query, key, value), upstream[:, :, rows])
+            for total, span, gradient in zip(totals, spans, gradients, strict=True):
+                total[:, :, span] += gradient
+        return (*(total.to(upstream.dtype) for total in totals), None)
+
+
+def _blocks(tokens: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Each block's queries and the keys that they see, from the last block to the first."""
+    size = max(1, min(1024, _BLOCK_SCORES // (window or tokens)))
+    for end in range(tokens, 0, -size):
+        start = max(0, end - size)
+        yield slice(start, end), slice(max(0, start + 1 - (window or tokens)), end)
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, options: Options, generator: torch.Generator) -> Tensor:
     """Attention spelled out, for queries at the last of the keys' positions."""
     scores = (query @ key.transpose(2, 3)).to(torch.promote_types(query.dtype, torch.float32)) * options.scale
     if options.soft_cap is not None:
         scores = torch.tanh(scores / options.soft_cap) * options.soft_cap
-    key_positions = torch.arange(key.shape[2], device=key.device)
-    distance = key_positions[-query.shape[2] :, None] - key_positions
-    hidden = (distance < 0) | (distance >= (options.window or key.shape[2]))
-    probabilities = torch.softmax(scores.masked_fill(hidden, -torch.inf), dim=-1).to(value.dtype)
-    return F.dropout(probabilities, options.dropout) @ value
+    queries, keys = scores.shape[2:]
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=key.device).tril_(keys - queries)
+    if options.window is not None:
+        visible.triu_(keys - queries + 1 - options.window)
+    probabilities = torch.softmax(scores.where(visible, -torch.inf), dim=-1).to(value.dtype)
+    if options.dropout:
+        kept = torch.empty_like(probabilities).bernoulli_(1 - options.dropout, generator=generator)
+        probabilities = probabilities * kept / (1 - options.dropout)
+    return probabilities @ value
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,11 +146,12 @@ def register(name: str, kernel: Kernel) -> str:
         sliding_window: int | None = None,
         softcap: float | None = None,
         packing: Packing | None = None,
-        seen_windows: set[int | None] | None = None,
-        **_: Any,
+        calls: list[Call] | None = None,
+        **others: Any,
     ) -> tuple[Tensor, None]:
-        if seen_windows is not None:
-            seen_windows.add(sliding_window)
+        if calls is not None:
+            given = {name for name, value in (others | {"mask": attention_mask}).items() if isinstance(value, Tensor)}
+            calls.append(Call(sliding_window, sorted(given - {"position_ids", "cache_position"})))
         options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap)
         if packing is None:
             return _attend_padded(query, key, value, options).transpose(1, 2).contiguous(), None

@@ -97,6 +97,7 @@ def build_model(recipe: Recipe, weights_folder: Path) -> BuiltModel:
     grew = recipe.tokenizer_size > rows
     if grew:
         _grow_embeddings(model, rows, recipe.tokenizer_size)
+    _freeze_other_modalities(model)
     base_stops = stop_token_ids(model.generation_config)
     _settle_generation(model, recipe)
     if recipe.adapter is None:
@@ -120,6 +121,14 @@ def _grow_embeddings(model: PreTrainedModel, rows: int, needed: int) -> None:
         for parameter in module.parameters():
             parameter[rows:] = parameter[:rows].mean(0, dtype=torch.float64)
     log.info("The embeddings grew from %d to %d rows.", rows, model.get_input_embeddings().num_embeddings)
+
+
+def _freeze_other_modalities(model: PreTrainedModel) -> None:
+    """Text never reaches a vision or audio tower, but weight decay would, and its moments would take memory."""
+    if model.config.get_text_config() is not model.config:
+        model.requires_grad_(False)
+        model.get_decoder().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
 
 
 def stop_token_ids(generation: GenerationConfig) -> list[int]:

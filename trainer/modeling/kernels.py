@@ -83,14 +83,14 @@ def disagreement(load: Callable[[], Kernel], config: Any, device: torch.device, 
     """Compare a kernel with the plain path, in value and gradient, on a tiny packed batch of the model's shape."""
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+    value_size = getattr(config, "v_head_dim", None) or size
     lengths = torch.tensor([37, 1, 130, 24])
     boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
     packing = Packing(boundaries, int(lengths.max()), lengths)
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    *inputs, upstream = (
-        random(int(lengths.sum()), count, size).to(device, dtype) for count in (heads, key_heads, key_heads, heads)
-    )
+    shapes = [(heads, size), (key_heads, size), (key_heads, value_size), (heads, value_size)]
+    *inputs, upstream = (random(int(lengths.sum()), *shape).to(device, dtype) for shape in shapes)
 
     def results(kernel: Kernel, options: Options) -> list[Tensor]:
         query, key, value = (part.clone().requires_grad_() for part in inputs)

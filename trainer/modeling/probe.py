@@ -87,9 +87,9 @@ def _problem(
     if path.attention and not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     inputs = model_inputs(batch)
-    windows: set[int | None] = set()
+    calls: list[attention.Call] = []
     if path.attention:
-        inputs["seen_windows"] = windows
+        inputs["calls"] = calls
     embedded: list[torch.Tensor] = []
 
     def track(_module: torch.nn.Module, _arguments: object, output: torch.Tensor) -> torch.Tensor:
@@ -116,17 +116,19 @@ def _problem(
         return "it is not causal: later tokens reach earlier predictions"
     if not (error := relative_error(logits.detach(), expected)) <= _TOLERANCES[model.dtype]:
         return f"its logits differ from the model's own (relative error {error:.2g})"
-    return _unseen_masking(model, windows, longest) if path.attention else None
+    return _unfelt_difference(model, calls, longest) if path.attention else None
 
 
-def _unseen_masking(model: PreTrainedModel, windows: set[int | None], longest: int) -> str | None:
-    """The probe is too short to feel a window, so see that the model hands its window to the kernel."""
+def _unfelt_difference(model: PreTrainedModel, calls: list[attention.Call], longest: int) -> str | None:
+    """What logits cannot show: a window longer than the probe, or a term smaller than bf16's rounding."""
     config = model.config.get_text_config()
-    if not windows:
+    if not calls:
         return "it never calls the attention kernel"
+    if ignored := next((call.ignored for call in calls if call.ignored), None):
+        return f"its attention takes {', '.join(ignored)}, which our kernels don't"
     layer_types = set(getattr(config, "layer_types", None) or [])
     window = None if layer_types == {"full_attention"} else getattr(config, "sliding_window", None)
-    if window and window < longest and windows == {None}:
+    if window and window < longest and not any(call.window for call in calls):
         return "its sliding window exists only in its own masks"
     if any((getattr(config, name, None) or longest) < longest for name in ("attention_chunk_size", "index_topk")):
         return "its sparse attention exists only in its own masks"

@@ -18,6 +18,7 @@ from tuneyard.trainer.hashing import remembered_file_hash, text_hash
 log = logging.getLogger(__name__)
 
 _SETTINGS_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_OTHER_RUNTIMES_PATTERNS = ["*/*.json", "*/*.txt", "*/*.model"]
 _WEIGHT_FILES = [
     "model.safetensors",
     "model.safetensors.index.json",
@@ -107,7 +108,7 @@ def _no_weights(name: str) -> RunError:
 def _snapshot(name: str, revision: str | None) -> Path:
     with _hub_errors(name):
         folder = hub.snapshot_download(
-            name, revision=revision, allow_patterns=_SETTINGS_PATTERNS, ignore_patterns="*/*"
+            name, revision=revision, allow_patterns=_SETTINGS_PATTERNS, ignore_patterns=_OTHER_RUNTIMES_PATTERNS
         )
     return Path(folder)
 

@@ -78,11 +78,14 @@ class Storage:
         return self.root / "jobs" / job_id
 
     def output(self, job: JobRecord) -> Path | None:
-        return None if job.output is None else self._job_folder(job.id) / "attempts" / job.output
+        return None if job.output is None else self.attempt_folder(job, job.output)
+
+    def attempt_folder(self, job: JobRecord, name: str) -> Path:
+        return self._job_folder(job.id) / "attempts" / name
 
     def begin_attempt(self, job: JobRecord, name: str) -> Path:
         """A new run folder that holds what the job has so far. A stale attempt can go on writing only to its own."""
-        folder = self._job_folder(job.id) / "attempts" / name
+        folder = self.attempt_folder(job, name)
         folder.mkdir(parents=True)
         earlier = self.output(job)
         if earlier is None:
@@ -90,10 +93,7 @@ class Storage:
         # Checkpoints first, so that the metrics copied after them reach at least as far.
         for step in runs.checkpoint_steps(earlier):
             with suppress(FileNotFoundError):  # The earlier attempt may still be alive, and rotating.
-                source, target = (runs.checkpoint_folder(run, step) for run in (earlier, folder))
-                target.mkdir(parents=True)
-                for path in source.iterdir():
-                    _link_or_copy(path, target / path.name)
+                _link_or_copy(runs.checkpoint_folder(earlier, step), runs.checkpoint_folder(folder, step))
         for file in (runs.RESOLVED_SPEC, runs.DATA_REPORT, runs.METRICS, runs.SAMPLES, runs.LOG):
             with suppress(FileNotFoundError):
                 shutil.copyfile(earlier / file, folder / file)
@@ -124,6 +124,11 @@ class Storage:
 
 def _link_or_copy(source: Path, target: Path) -> None:
     """Checkpoint files never change, so attempts can share them where the file system has hard links."""
+    if source.is_dir():
+        target.mkdir(parents=True)
+        for path in source.iterdir():
+            _link_or_copy(path, target / path.name)
+        return
     try:
         target.hardlink_to(source)
     except OSError:
