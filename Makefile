@@ -1,4 +1,5 @@
-PYTHON ?= $(shell command -v python3.11 || command -v python3.12 || command -v python3.13 || echo python3)
+# The tested Python where it runs, else the nearest.
+PYTHON ?= $(shell for each in python3.11 python3.12 python3.13 python3; do $$each -c '' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 

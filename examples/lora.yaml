@@ -17,6 +17,6 @@ training:
 checkpoint:
   export: best
 evaluation:
-  prompts: [What is the capital of France?]
+  prompts: ["What is the capital of France?"]
   sampling: {max_new_tokens: 32}
   early_stopping: {patience: 2}

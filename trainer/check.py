@@ -17,7 +17,7 @@ def check_run(request: RunRequest) -> None:
             precision=request.spec.training.precision,
             on_progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     print_data(console, run.data, run.tokenizer)
     plan, training = run.plan, run.spec.training
     console.print(

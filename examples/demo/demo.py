@@ -25,12 +25,13 @@ def service() -> Iterator[dict[str, str]]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TUNEYARD_")}
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
         command = [*TUNEYARD, "up", "--port", str(port), "--home", home]
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as up:
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log, text=True) as up:
             try:
                 if up.stdout is None or not up.stdout.readline():
-                    raise SystemExit("The service did not start.")
+                    log.seek(0)
+                    raise SystemExit(log.read())
                 yield environment | {"TUNEYARD_URL": f"http://127.0.0.1:{port}"}
             finally:
                 up.terminate()

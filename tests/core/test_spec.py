@@ -118,6 +118,12 @@ def test_yaml_and_json_files_mean_the_same(tmp_path, encoding):
     assert read_spec(tmp_path / "a.yaml") == read_spec(tmp_path / "a.json") == parse_spec(document)
 
 
+def test_a_whole_number_may_have_a_point():
+    spec = parse_spec(SMALLEST | {"training": {"batch_size": 8.0, "max_steps": 1e3}, "metadata": {"kept": 1.0}})
+    assert (spec.training.batch_size, spec.training.max_steps, repr(spec.metadata)) == (8, 1000, "{'kept': 1.0}")
+    assert problems(training={"batch_size": 8.5})[0].field == "training.batch_size"
+
+
 def test_a_repeated_yaml_key_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_text("training: {epochs: 2}\ntraining: {seed: 1}\n")
     with pytest.raises(SpecError, match="'training' appears twice"):

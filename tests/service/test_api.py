@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -246,8 +245,7 @@ def test_without_redis_the_api_lives_and_says_so_and_no_job_is_lost(tmp_path, mo
             monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")  # Which loopback must bypass.
             states = Client(str(api.base_url)).watch(job["id"], interval=0)
             next(states)
-            redis.process.send_signal(signal.SIGKILL)
-            redis.process.wait()
+            redis.kill()
             assert [api.get(path).status_code for path in ("/healthz", "/readyz", "/jobs")] == [200, 503, 503]
             following = ThreadPoolExecutor(1).submit(list, states)
             with redis:

@@ -40,15 +40,21 @@ class RedisServer:
         self.url = f"redis://127.0.0.1:{self._port}/0"
 
     def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
         path = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
         server = shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
         assert server, "no Redis server; `make install` installs one"
         options = ["--bind", "127.0.0.1", "--port", str(self._port), "--appendonly", "yes", "--dir", str(self._folder)]
         self.process = subprocess.Popen([server, *options], stdout=subprocess.DEVNULL)
         wait_until(redis.Redis.from_url(self.url).ping)
-        return self
 
-    def __exit__(self, *_):
+    def kill(self):
         self.process.kill()
         self.process.wait()
 

@@ -37,6 +37,12 @@ def _request(spec_path: Path, output: Path) -> RunRequest:
     return RunRequest(stage=Stage.TRAIN, spec=spec, output=output.resolve(), locations=locations, cache=cache)
 
 
+def _use_trainer_here() -> None:
+    from tuneyard.trainer.process import configure_libraries
+
+    configure_libraries("cpu")
+
+
 def _require_unused(output: Path, *names: str) -> None:
     for name in names:
         if (output / name).exists():
@@ -88,6 +94,7 @@ def check(spec_path: Path) -> None:
     """Show what a spec would train on. It needs no GPU and loads no weights."""
     require("worker")
     request = _request(spec_path, Path())
+    _use_trainer_here()
     from tuneyard.trainer.check import check_run
 
     check_run(request)
@@ -101,6 +108,7 @@ def export(checkpoint: Path, output: Path, trust_remote_code: bool) -> None:
     """Turn a kept checkpoint into a model that loads."""
     require("worker")
     _require_unused(output, runs.MODEL, runs.ADAPTER)
+    _use_trainer_here()
     from tuneyard.trainer.export.writing import export_checkpoint
 
     output.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
@@ -18,6 +19,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_numbers(cls, values: Any) -> Any:
+        """JSON has one kind of number, so 8.0 and 1e3 are counts too."""
+        if not isinstance(values, dict):
+            return values
+        whole = {key: int(value) for key, value in values.items() if isinstance(value, float) and value.is_integer()}
+        return values | whole
 
 
 def refuse(message: str, *, key: str = "") -> NoReturn:
