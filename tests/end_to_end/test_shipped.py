@@ -24,15 +24,16 @@ def test_each_example_is_valid_and_its_data_is_there(path):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("spec.md", {".".join(key) for key in _known_keys() if key[:2] != ("data", "eval") and len(key) > 1}),
+        ("spec.md", {key[-1] for key in _known_keys() if key[0] != "data"}),
+        ("data.md", {key[-1] for key in _known_keys() if key[0] == "data"}),
         ("api.md", {*ErrorCode, *Phase, *EventType}),
         ("running.md", {f"TUNEYARD_{name.upper()}" for name in Settings.model_fields}),
     ],
-    ids=["spec keys", "enums", "settings"],
+    ids=["spec keys", "data keys", "enums", "settings"],
 )
 def test_the_docs_name_everything(page, names):
     text = (ROOT / "docs" / page).read_text()
-    assert not {name for name in names if not re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", text)}
+    assert not {name for name in names if not re.search(rf"\b{name}\b", text)}
 
 
 @pytest.mark.slow
