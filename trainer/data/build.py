@@ -11,13 +11,14 @@ from pydantic import BaseModel
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.encoding import Outcome, RowEncoder
 from tuneyard.trainer.data.examples import Examples, ExampleWriter, Indices
 from tuneyard.trainer.data.ledger import Ledger
 from tuneyard.trainer.data.parallel import map_batches
 from tuneyard.trainer.data.readers import ReadOptions, TextUnit, read_file
 from tuneyard.trainer.data.records import BadFileError, Remark, Row
-from tuneyard.trainer.data.report import DataReport, FileReport, SplitReport, printable
+from tuneyard.trainer.data.report import DataReport, FileReport, SplitReport
 from tuneyard.trainer.data.sources import DataFile
 from tuneyard.trainer.data.streams import Rows, WindowCutter, write_blocks, write_windows
 

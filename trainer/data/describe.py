@@ -9,10 +9,11 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.examples import Example, Examples
 from tuneyard.trainer.data.prepare import PreparedData
 from tuneyard.trainer.data.records import IGNORE_INDEX
-from tuneyard.trainer.data.report import SplitReport, counted, describe_groups, printable
+from tuneyard.trainer.data.report import SplitReport, counted, describe_groups
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

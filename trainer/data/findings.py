@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.encoding import RowEncoder
-from tuneyard.trainer.data.report import DataReport, RowGroup, SplitReport, counted, describe_groups, printable
+from tuneyard.trainer.data.report import DataReport, RowGroup, SplitReport, counted, describe_groups
 from tuneyard.trainer.data.templates import FIXED_DATE, default_template
 
 

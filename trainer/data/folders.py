@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.readers import FORMAT_OF_SUFFIX, format_suffix
-from tuneyard.trainer.data.report import counted, printable
+from tuneyard.trainer.data.report import counted
 
 SPLIT_WORDS = {
     "train": ("train", "training"),

@@ -16,9 +16,9 @@ from pydantic import BaseModel
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import write_atomically
 from tuneyard.core.spec import HubDataset
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.folders import SPLIT_WORDS, in_natural_order, is_data_file, is_hidden, split_of
 from tuneyard.trainer.data.readers import format_suffix
-from tuneyard.trainer.data.report import printable
 from tuneyard.trainer.hashing import text_hash
 
 _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}")

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from tuneyard.core.text import printable
+
 Unit = Literal["line", "row"]
 
 
@@ -112,8 +114,3 @@ def describe_groups(title: str, groups: Sequence[RowGroup], most: int = 5) -> li
     if rest := sum(len(group.lines) for group in groups[most:]):
         lines.append(f"{prefix}{counted(rest, 'more row')}, listed in data_report.json")
     return lines
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -7,10 +7,10 @@ from typing import Literal
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Data, HubDataset
+from tuneyard.core.text import printable
 from tuneyard.trainer.data import hub
 from tuneyard.trainer.data.folders import list_folder
 from tuneyard.trainer.data.readers import format_suffix
-from tuneyard.trainer.data.report import printable
 from tuneyard.trainer.hashing import remembered_file_hash, text_hash
 
 

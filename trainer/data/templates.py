@@ -7,8 +7,8 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.records import BrokenRowError, Message
-from tuneyard.trainer.data.report import printable
 from tuneyard.trainer.data.text_encoder import leading_ids
 
 if TYPE_CHECKING:

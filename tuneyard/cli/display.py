@@ -8,10 +8,7 @@ from rich.table import Column, Table
 
 from tuneyard.core.jobs import Job
 from tuneyard.core.runs import Phase
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+from tuneyard.core.text import printable
 
 
 def _steps(job: Job) -> str:
@@ -38,14 +35,14 @@ def describe_job(job: Job) -> str:
         lines.append(f"  attempt {job.attempt}")
     if job.error is not None:
         lines += [f"  {line}" for line in f"{job.error.code}: {job.error.message}".splitlines()]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def print_jobs(jobs: Iterable[Job]) -> None:
     table = Table(Column("Job", no_wrap=True, min_width=20), "Name", "Status", "Steps", "Created", box=None)
     for job in jobs:
         created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"
-        table.add_row(job.id, _printable(job.name or ""), job.status, _steps(job), created)
+        table.add_row(job.id, printable(job.name or ""), job.status, _steps(job), created)
     Console(markup=False, emoji=False).print(table)
 
 
