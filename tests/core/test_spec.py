@@ -70,7 +70,6 @@ def test_an_unknown_key_names_the_nearest(changes, field, suggestion):
     [
         ({"compression": {"type": "quantize"}}, "compression", "not available"),
         ({"loss": {"type": "distill"}}, "loss.type", "available in this release"),
-        ({"resources": {"nodes": 2}}, "resources.nodes", "not available"),
         ({"model": "s3://bucket/model"}, "model", "not supported"),
         ({"training": {"precision": "fp8"}}, "training.precision", "'bf16'"),
         ({"version": 2}, "version", "only version"),

@@ -24,12 +24,13 @@ def test_each_example_is_valid_and_its_data_is_there(path):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("spec.md", {key[-1] for key in _known_keys() if key[0] != "data"}),
+        ("spec.md", {key[-1] for key in _known_keys() if key[0] not in ("data", "resources")}),
+        ("resources.md", {key[-1] for key in _known_keys() if key[0] == "resources"}),
         ("data.md", {key[-1] for key in _known_keys() if key[0] == "data"}),
         ("api.md", {*ErrorCode, *Phase, *EventType}),
         ("running.md", {f"TUNEYARD_{name.upper()}" for name in Settings.model_fields}),
     ],
-    ids=["spec keys", "data keys", "enums", "settings"],
+    ids=["spec keys", "resource keys", "data keys", "enums", "settings"],
 )
 def test_the_docs_name_everything(page, names):
     text = (ROOT / "docs" / page).read_text()

@@ -56,3 +56,16 @@ def remove_partials(folder: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """For files that never change: share them where the file system has hard links. Work in progress stays behind."""
+    if source.is_dir():
+        target.mkdir(parents=True)
+        for path in source.glob("[!.]*"):
+            link_or_copy(path, target / path.name)
+        return
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -14,11 +14,15 @@ MODEL = "model"
 ADAPTER = "adapter"
 CHECKPOINTS = "checkpoints"
 PLOTS = "plots"
+# Slow work from before the first step. Each file appears whole and never changes.
+GROUNDWORK = "groundwork"
 LOG = "train.log"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 DATA_REPORT = "data_report.json"
 RESOLVED_SPEC = "resolved_spec.json"
+COMPRESSION_REPORT = "compression_report.json"
+TEACHER_DATA = "teacher_data.jsonl"
 SUMMARY = "summary.json"
 MANIFEST = "manifest.json"
 
@@ -48,6 +52,8 @@ class Phase(StrEnum):
     WAITING = "waiting"
     PREPARING = "preparing"
     LOADING = "loading"
+    CALIBRATING = "calibrating"
+    GENERATING = "generating"
     TRAINING = "training"
     EVALUATING = "evaluating"
     EXPORTING = "exporting"
@@ -76,7 +82,7 @@ class Progress(BaseModel):
     loss: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
-    phase_fraction: float | None = Field(default=None, description="How far preparation or evaluation has got, 0-1.")
+    phase_fraction: float | None = Field(default=None, description="How far a phase other than training has got, 0-1.")
 
 
 class Scores(BaseModel):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tuneyard.core import runs
-from tuneyard.core.files import hidden_twin, publish_folder, remove_folder, sync, write_atomically
+from tuneyard.core.files import hidden_twin, link_or_copy, publish_folder, remove_folder, sync, write_atomically
 from tuneyard.core.jobs import Artifact, JobRecord, StoredFile, is_id, new_id
 
 FILE_FORMAT_VERSION = 1
@@ -93,7 +93,9 @@ class Storage:
         # Checkpoints first, so that the metrics copied after them reach at least as far.
         for step in runs.checkpoint_steps(earlier):
             with suppress(FileNotFoundError):  # The earlier attempt may still be alive, and rotating.
-                _link_or_copy(runs.checkpoint_folder(earlier, step), runs.checkpoint_folder(folder, step))
+                link_or_copy(runs.checkpoint_folder(earlier, step), runs.checkpoint_folder(folder, step))
+        if (earlier / runs.GROUNDWORK).is_dir():
+            link_or_copy(earlier / runs.GROUNDWORK, folder / runs.GROUNDWORK)
         for file in (runs.RESOLVED_SPEC, runs.DATA_REPORT, runs.METRICS, runs.SAMPLES, runs.LOG):
             with suppress(FileNotFoundError):
                 shutil.copyfile(earlier / file, folder / file)
@@ -120,16 +122,3 @@ class Storage:
             return target.open("rb") if target.is_relative_to(output.resolve()) else None
         except OSError:
             return None
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Checkpoint files never change, so attempts can share them where the file system has hard links."""
-    if source.is_dir():
-        target.mkdir(parents=True)
-        for path in source.iterdir():
-            _link_or_copy(path, target / path.name)
-        return
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -1,6 +1,6 @@
 """Building blocks of the spec, shaped so that each mistake gives one readable error."""
 
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import (
     AfterValidator,
@@ -65,3 +65,5 @@ def _check_reference(name: str) -> str:
 Reference = Annotated[str, Field(max_length=4096), AfterValidator(_check_reference)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Auto = Literal["auto"]
+Switch = Annotated[Auto | bool, one_of('"auto", true or false')]

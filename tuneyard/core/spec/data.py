@@ -1,0 +1,104 @@
+"""What a job trains on, and how it is read."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+
+from tuneyard.core.spec.types import Count, Name, Reference, Section, json_kind, refuse
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+class HubDataset(Section):
+    dataset: Reference
+    """The dataset's hub id."""
+    config: Name | None = None
+    split: Name = "train"
+    revision: Name | None = None
+
+
+DataSource = Annotated[
+    Annotated[Reference, Tag("<text>")] | Annotated[HubDataset, Tag("<object>")],
+    Discriminator(json_kind, custom_error_type="source", custom_error_message="should be a file or a hub dataset"),
+]
+DataSources = Annotated[
+    Annotated[Reference, Tag("<text>")]
+    | Annotated[HubDataset, Tag("<object>")]
+    | Annotated[list[DataSource], Field(min_length=1, max_length=1000), Tag("<list>")],
+    Discriminator(json_kind),
+]
+
+
+class Columns(Section):
+    """Which column or key holds what, where detection needs help."""
+
+    messages: Name | None = None
+    tools: Name | None = None
+    system: Name | None = None
+    prompt: Name | None = None
+    input: Name | None = None
+    response: Name | None = None
+    text: Name | None = None
+
+
+class Data(Section):
+    train: DataSources
+    """An uploaded file's id, a file, a folder or a hub dataset, or a list of them."""
+    eval: DataSources | None = None
+    """Held-out data, in the same forms."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
+    """The share of `train` to hold out, when there is no `eval`."""
+    max_length: Annotated[int, Field(ge=2, le=2**24)] = DEFAULT_MAX_LENGTH
+    """Longer examples are cut and reported. The default is capped at the model's context."""
+    max_examples: Count | None = None
+    """Train on no more than this many examples, the first in file order."""
+    shuffle: bool = True
+    """False takes examples in file order."""
+    train_on: Literal["assistant", "all"] = "assistant"
+    """Which tokens of a chat are targets."""
+    columns: Columns = Columns()
+    chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
+    """A Jinja template to use and export in place of the model's."""
+    text_mode: Literal["documents", "blocks"] = "documents"
+    """Plain text as one example per document, or joined and cut into blocks of `max_length` tokens."""
+    split_text_by: Literal["paragraph", "line", "file"] | None = None
+    """What one document of a text file is. Null is a paragraph, or with blocks the whole file."""
+    format: Literal["json", "csv", "text"] | None = None
+    """How to read files that are not Parquet or Arrow. Null goes by each file's content and name."""
+    encoding: Name | None = None
+    """The encoding of files without a byte-order mark, such as `cp1251`. Null detects UTF-8, UTF-16, Windows-1252."""
+    skip_invalid_rows: bool = False
+    """Report broken rows and go on without them. Otherwise they stop the job before training."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            refuse('should be the name of a text encoding, such as "utf-8", "cp1251" or "shift_jis"')
+        return encoding
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.eval is not None and self.eval_fraction:
+            refuse("cannot be combined with data.eval; keep one of them", key="eval_fraction")
+        return self
+
+    @property
+    def train_sources(self) -> list[str | HubDataset]:
+        return _listed(self.train)
+
+    @property
+    def eval_sources(self) -> list[str | HubDataset]:
+        return _listed(self.eval)
+
+    @property
+    def has_eval(self) -> bool:
+        return self.eval is not None or self.eval_fraction > 0
+
+
+def _listed(sources: str | HubDataset | list[str | HubDataset] | None) -> list[str | HubDataset]:
+    if sources is None:
+        return []
+    return sources if isinstance(sources, list) else [sources]

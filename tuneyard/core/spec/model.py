@@ -1,0 +1,51 @@
+"""Which model a job starts from, and how it is loaded."""
+
+from typing import Annotated, Literal
+
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
+
+from tuneyard.core.spec.types import Count, Name, Reference, Section, json_kind, refuse
+
+# Arguments that would change where or how weights load, or which code runs, behind the trainer's back.
+_RESERVED_MODEL_ARGUMENTS = frozenset(
+    {"architectures", "attn_implementation", "auto_map", "dtype", "model_type", "quantization_config", "torch_dtype"}
+)
+
+
+class ContextExtension(Section):
+    """A longer context for a model with rotary positions. It is kept in the export."""
+
+    length: Count
+    """The new context length in tokens."""
+    rope_scaling: Literal["yarn", "linear", "none"] = "yarn"
+    """How positions are rescaled. The factor is the new length over the original one."""
+    rope_theta: Annotated[float, Field(gt=1)] | None = None
+    """A new rotary base. LongAlign raises it and uses no scaling."""
+
+
+class ModelOptions(Section):
+    name: Reference
+    """A hub id, a model folder, a checkpoint folder, `job:<id>` or `job:<id>@<step>`."""
+    revision: Name | None = None
+    """A hub branch, tag or commit."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    arguments: dict[str, JsonValue] = {}
+    """Overrides of the model's configuration, such as `{"attention_dropout": 0.1}`."""
+    special_tokens: list[Name] = []
+    """New special tokens. The embeddings grow to hold them."""
+    context: ContextExtension | None = None
+
+    @field_validator("arguments")
+    @classmethod
+    def _refuse_reserved(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for key in arguments:
+            if key in _RESERVED_MODEL_ARGUMENTS or key.startswith("_"):
+                refuse("is set by the trainer; remove it", key=key)
+        return arguments
+
+
+Model = Annotated[
+    Annotated[Reference, Tag("<text>")] | Annotated[ModelOptions, Tag("<object>")],
+    Discriminator(json_kind, custom_error_type="model", custom_error_message="should be a name or an object"),
+]

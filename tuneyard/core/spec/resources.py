@@ -1,0 +1,35 @@
+"""What a job runs on."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tuneyard.core.spec.types import Auto, Count, Section, Switch, one_of, refuse
+
+
+class Resources(Section):
+    """These change the speed, never the result."""
+
+    gpus_per_node: Annotated[int, Field(ge=1, le=64)] = 1
+    """On a machine without GPUs, the number of CPU ranks."""
+    nodes: Count = 1
+    zero_stage: Annotated[Auto | Annotated[int, Field(ge=1, le=3)], one_of('"auto", 1, 2 or 3')] = "auto"
+    offload: Annotated[
+        Literal["auto", "none", "optimizer", "all"] | bool, one_of('"auto", "none", "optimizer", "all", true or false')
+    ] = "auto"
+    """What lives in host memory. `all` adds the weights and needs stage 3. True is `optimizer`, false is `none`."""
+    gradient_checkpointing: Switch = "auto"
+    micro_batch_tokens: Annotated[Auto | Count, one_of('"auto" or a whole number above 0')] = "auto"
+    """The most tokens in one forward pass. A longer example runs alone."""
+    attention: Literal["auto", "flash_attn", "torch", "plain"] = "auto"
+    """The kernel for packed examples. `auto` takes the first of these that works."""
+    compile: Switch = "auto"
+    """Compile each block and the loss. `auto` does so on GPUs."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.nodes != 1:
+            refuse("jobs of several nodes are not available in this release; use 1", key="nodes")
+        if self.offload == "all" and self.zero_stage in (1, 2):
+            refuse('"all" needs zero_stage 3; use that stage, or offload "optimizer"', key="offload")
+        return self

@@ -1,0 +1,75 @@
+"""The optimizer, checkpoints and evaluation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from tuneyard.core.spec.types import Auto, Count, Section, one_of
+
+LION_BETAS = [0.9, 0.99]
+
+
+class Training(Section):
+    epochs: Annotated[float, Field(gt=0, le=1e6)] = 1
+    max_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    """Overrides `epochs`. 0 prepares, evaluates and exports without training."""
+    batch_size: Count = 32
+    """Examples per optimizer step, over all ranks."""
+    learning_rate: Annotated[Auto | Annotated[float, Field(gt=0)], one_of('"auto" or a number above 0')] = "auto"
+    """`auto` is 2e-5, or 1e-4 with LoRA, and a fifth of that with Lion."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
+    optimizer: Literal["adamw", "lion"] = "adamw"
+    """Lion keeps one moment where AdamW keeps two."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """Lion's default is [0.9, 0.99]."""
+    eps: Annotated[float, Field(gt=0)] = 1e-8
+    weight_decay: Annotated[float, Field(ge=0)] = 0
+    """Biases and norms don't decay."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1
+    """0 turns clipping off."""
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 42
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, else fp32."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_betas(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("optimizer") == "lion":
+            return {"betas": LION_BETAS} | values
+        return values
+
+
+class Checkpointing(Section):
+    every_steps: Count | None = None
+    """Null saves after each epoch."""
+    every_minutes: Annotated[float, Field(gt=0)] | None = 15
+    keep: Count = 2
+    """How many of the newest stay. With `export: "best"` the best one stays too."""
+    export: Literal["last", "best"] = "last"
+    """`best` is the evaluated step with the lowest `eval_loss`."""
+
+
+class Sampling(Section):
+    max_new_tokens: Annotated[int, Field(ge=1, le=32_768)] = 128
+    temperature: Annotated[float, Field(ge=0)] = 0
+    """0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+
+
+class EarlyStopping(Section):
+    patience: Count = 3
+    """Stop after this many evaluations in a row without improvement."""
+    min_delta: Annotated[float, Field(ge=0)] = 0
+    """The fall in `eval_loss` that counts as an improvement."""
+
+
+class Evaluation(Section):
+    every_steps: Count | None = None
+    """Null evaluates after each epoch. The first and the final model are always evaluated."""
+    prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=100)] = []
+    """Answered at each evaluation, into `samples.jsonl`."""
+    sampling: Sampling = Sampling()
+    stride: Count | None = None
+    """Score plain text in windows of `max_length` tokens that start this many tokens apart."""
+    early_stopping: EarlyStopping | None = None
