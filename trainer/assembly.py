@@ -1,34 +1,37 @@
 """Putting a prepared run on the hardware: the model, its forward path, the engine and the loader."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.spec import Resources
+from tuneyard.core.runs import Phase
+from tuneyard.core.spec import DistillLoss, Resources
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.batching.micro_batch import collate
 from tuneyard.trainer.checkpoints.format import Checkpoint
+from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
+from tuneyard.trainer.distillation.gamma import estimate_gamma
+from tuneyard.trainer.distillation.teacher import Teacher
 from tuneyard.trainer.engine import Engine
-from tuneyard.trainer.export.writing import weights_folder
+from tuneyard.trainer.export.writing import load_model
+from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.losses import build_loss
-from tuneyard.trainer.modeling import attention
-from tuneyard.trainer.modeling.building import BuiltModel, Precision, Recipe, build_model
+from tuneyard.trainer.modeling.building import BuiltModel, Precision, Recipe
 from tuneyard.trainer.modeling.experts import keep_idle_experts_in_step
-from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule
-from tuneyard.trainer.modeling.kernels import choose_kernel
-from tuneyard.trainer.modeling.probe import choose_path
-from tuneyard.trainer.preparation import PreparedRun
+from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule, compile_blocks
+from tuneyard.trainer.modeling.paths import install_paths, loader_for
+from tuneyard.trainer.preparation import PreparedRun, write_resolved
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.sampling import Sampler
-from tuneyard.trainer.tuning import ModelSize, plan_execution
+from tuneyard.trainer.tuning import Execution, ModelSize, plan_execution
 
 log = logging.getLogger(__name__)
-
-_GPU_TOKEN_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Assembly:
     engine: Engine
     loader: Loader
     sampler: Sampler
-    resources: Resources  # As they were chosen.
+    config: PreTrainedConfig  # For checkpoints.
 
 
 def make_recipe(run: PreparedRun) -> Recipe:
@@ -47,6 +50,7 @@ def make_recipe(run: PreparedRun) -> Recipe:
         precision=cast(Precision, spec.training.precision),
         seed=spec.training.seed,
         adapter=spec.adapter,
+        compression=spec.compression,
         tokenizer_size=len(tokenizer),
         pad_token_id=tokenizer.pad_token_id,
         end_token_ids=list(run.data.end_token_ids),
@@ -55,16 +59,18 @@ def make_recipe(run: PreparedRun) -> Recipe:
     )
 
 
-def assemble(run: PreparedRun, recipe: Recipe, checkpoint: Checkpoint | None, ranks: Ranks, cache: Path) -> Assembly:
-    spec = run.spec
-    built = build_model(recipe, weights_folder(recipe.source, cache, recipe.options.trust_remote_code))
-    if checkpoint is not None:
-        checkpoint.load_weights(built)
+def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Groundwork) -> Assembly:
+    spec, recipe, ranks = run.spec, groundwork.recipe, groundwork.ranks
+    built = load_model(recipe, checkpoint, groundwork.calibration, groundwork.cache)
     model = built.model
+    teachers = [groundwork.load_teacher(run)] if isinstance(spec.loss, DistillLoss) else []
     own_attention = model.config._attn_implementation
-    size = _size(built)
+    size = _size(built, teachers)
     execution = ranks.from_main(lambda: plan_execution(spec.resources, size, run.longest, _gpu_bytes(ranks)))
-    path = _install_attention(run, built, ranks)
+    path, *teacher_paths = install_paths([model, *teachers], spec, run.longest, ranks)
+    if ranks.is_main:
+        # Before anything goes on the device, so that a run that is too large can be restarted smaller.
+        _write_choices(run, execution, path, groundwork.output)
     if execution.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             message = "This model has no gradient checkpointing. Set resources.gradient_checkpointing to false."
@@ -75,17 +81,15 @@ def assemble(run: PreparedRun, recipe: Recipe, checkpoint: Checkpoint | None, ra
         # A machine without a compiler should train slowly rather than not at all, unless compiling was asked for.
         torch._dynamo.config.suppress_errors = spec.resources.compile == "auto"
 
+    loader = loader_for(path, execution.micro_batch_tokens, ranks)
+    loss, guide = spec.loss, None
+    if isinstance(loss, DistillLoss):
+        teacher = _place_teacher(run, loss, teachers[0], teacher_paths[0], execution, ranks)
+        loss, guide = _with_gamma(run, loss, teacher, loader, groundwork), teacher.guide
     module = TrainingModule(
-        model, path, build_loss(spec.loss), execution.head_chunk, compiled=execution.compile
-    ).train()
-    engine = Engine(module, built, spec.training, execution, ranks)
-    loader = Loader(
-        rank=ranks.index,
-        ranks=ranks.count,
-        capacity=1 if path.one_example_per_pass else execution.micro_batch_tokens,
-        packed=path.packed,
-        multiple=_GPU_TOKEN_MULTIPLE if ranks.device.type == "cuda" else 1,
+        model, path, build_loss(loss), execution.head_chunk, compiled=execution.compile, guide=guide
     )
+    engine = Engine(module.train(), built, spec.training, execution, ranks)
     if checkpoint is not None:
         dummy = collate([], [], packed=path.packed, multiple=loader.multiple).to(ranks.device)
         engine.restore(checkpoint.read, checkpoint.manifest.state.step, dummy)
@@ -101,27 +105,49 @@ def assemble(run: PreparedRun, recipe: Recipe, checkpoint: Checkpoint | None, ra
         *(ranks.count, ranks.device.type, execution.zero_stage, execution.offload),
         *("on" if execution.gradient_checkpointing else "off", execution.micro_batch_tokens),
     )
+    return Assembly(engine, loader, Sampler(run, engine, own_attention), built.compression.config(model))
+
+
+def _write_choices(run: PreparedRun, execution: Execution, path: ForwardPath, output: Path) -> None:
     chosen = {name: value for name, value in asdict(execution).items() if name in Resources.model_fields}
-    resources = spec.resources.model_copy(update=chosen | {"attention": path.attention or spec.resources.attention})
-    return Assembly(engine, loader, Sampler(run, engine, own_attention), resources)
+    wanted = run.spec.resources
+    resources = wanted.model_copy(update=chosen | {"attention": path.attention or wanted.attention})
+    write_resolved(
+        run.resolved.model_copy(update={"spec": run.spec.model_copy(update={"resources": resources})}), output
+    )
 
 
-def _install_attention(run: PreparedRun, built: BuiltModel, ranks: Ranks) -> ForwardPath:
-    model = built.model
-    path = ranks.from_main(lambda: choose_path(model, pack=run.spec.batching != "pad", longest=run.longest))
-    if path.attention is None:
-        return path
-    name, kernel = "plain", attention.plain_kernel
-    if path.packed:
-        name, kernel = choose_kernel(
-            run.spec.resources.attention, model.config.get_text_config(), ranks.device, model.dtype
-        )
-    model.set_attn_implementation(attention.register(name, kernel))
-    return replace(path, attention=name)
+def _place_teacher(
+    run: PreparedRun, loss: DistillLoss, model: PreTrainedModel, path: ForwardPath, execution: Execution, ranks: Ranks
+) -> Teacher:
+    if execution.compile:
+        compile_blocks(model)
+    log.info("The teacher's path: %s.", path)
+    vocabulary = None if loss.teacher is None else len(run.tokenizer)
+    return Teacher(
+        model.to(ranks.device), path.chunked_head, execution.head_chunk, vocabulary, loss.divergence == "tlsd"
+    )
 
 
-def _size(built: BuiltModel) -> ModelSize:
+def _with_gamma(
+    run: PreparedRun, loss: DistillLoss, teacher: Teacher, loader: Loader, groundwork: Groundwork
+) -> DistillLoss:
+    if loss.divergence != "cakld" or loss.gamma != "auto":
+        return loss
+    ranks = groundwork.ranks
+    gamma = ranks.from_main(lambda: groundwork.notes.get_note("gamma"))
+    if gamma is None:
+        progress = partial(groundwork.progress, Phase.CALIBRATING)
+        gamma = estimate_gamma(teacher, loader, run.data.train, run.spec.training, ranks, progress)
+        if ranks.is_main:
+            groundwork.notes.put_note("gamma", gamma)
+    log.info("CAKLD's gamma is %.4f.", gamma)
+    return loss.model_copy(update={"gamma": gamma})
+
+
+def _size(built: BuiltModel, teachers: list[PreTrainedModel]) -> ModelSize:
     config = built.model.config.get_text_config()
+    rounded = (module for module in built.model.modules() if isinstance(module, QuantizedLayer))
     return ModelSize(
         parameters=sum(parameter.numel() for parameter in built.model.parameters()),
         trainable=sum(parameter.numel() for parameter in built.trainable().values()),
@@ -129,6 +155,8 @@ def _size(built: BuiltModel) -> ModelSize:
         width=config.hidden_size,
         vocabulary=config.vocab_size,
         bytes_per_value=built.model.dtype.itemsize,
+        teacher_bytes=sum(parameter.nbytes for teacher in teachers for parameter in teacher.parameters()),
+        rounded_bytes=sum(module.layer.weight.nbytes for module in rounded),
     )
 
 

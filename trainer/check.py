@@ -19,6 +19,10 @@ def check_run(request: RunRequest) -> None:
         )
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     print_data(console, run.data, run.tokenizer)
+    if run.spec.data.from_teacher is not None:
+        console.print("\nThese are prompts. The teacher's continuation will take the place of each one's last token.")
+    for note in run.notes:
+        console.print(f"\n{note}")
     plan, training = run.plan, run.spec.training
     console.print(
         f"\nPlanned steps: {plan.total_steps:,} ({plan.steps_per_epoch:,} per epoch, of {training.batch_size} "

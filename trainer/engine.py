@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from tuneyard.core.spec import Training
 from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.checkpoints.format import WEIGHT
+from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
 from tuneyard.trainer.modeling.building import BuiltModel
 from tuneyard.trainer.modeling.forward import Output, TrainingModule, blocks
 from tuneyard.trainer.optimizers import MOMENTS, build_optimizer
@@ -48,9 +49,13 @@ def deepspeed_config(training: Training, execution: Execution, *, on_gpu: bool) 
     }
 
 
+def _quantized_layers(model: PreTrainedModel) -> list[QuantizedLayer]:
+    return [module for module in model.modules() if isinstance(module, QuantizedLayer)]
+
+
 def _make_blocks_leaves(model: PreTrainedModel) -> None:
     """Have ZeRO-3 gather each block whole: its children may be compiled, skipped or read directly."""
-    for block in blocks(model):
+    for block in [*blocks(model), *_quantized_layers(model)]:
         zero.set_z3_leaf_module(block, True)
     # A leaf is released when its input's gradient arrives, which is too early if the input has none.
     model.enable_input_require_grads()
@@ -83,6 +88,13 @@ class Engine:
             _gather_adapted_embeddings(built.model)
         else:
             self._create_optimizer_state()
+        # Stage 3 has a weight only during its block's pass, so there each pass rounds it.
+        self._rounded_once_a_step = [] if self._is_partitioned else _quantized_layers(built.model)
+        self._round_weights()
+
+    def _round_weights(self) -> None:
+        for layer in self._rounded_once_a_step:
+            layer.hold()
 
     def _create_optimizer_state(self) -> None:
         # Under stages 1 and 2, a partition that holds only padding would get no state, and gathering would hang.
@@ -103,6 +115,7 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._engine.step()
+        self._round_weights()
         norm = float(self._engine.get_global_grad_norm())
         # DeepSpeed reports a norm that isn't finite as -1.
         return norm if norm >= 0 else math.nan

@@ -5,15 +5,21 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import CrossEntropyLoss, Spec
 from tuneyard.trainer.batching.loader import Loader, example_weights
+from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.checkpoints.store import diverged
 from tuneyard.trainer.data import Examples
-from tuneyard.trainer.engine import Engine
+from tuneyard.trainer.losses import build_loss
 from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY
+from tuneyard.trainer.modeling.forward import Output, TrainingModule
+from tuneyard.trainer.modeling.paths import install_paths, loader_for
+from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.totals import Totals
+from tuneyard.trainer.tuning import head_chunk, smallest_capacity
 
 _EXAMPLES_PER_DEAL = 1024
 _LARGEST_EXPONENT = 700  # Keeps a perplexity finite, which JSON needs.
@@ -21,18 +27,24 @@ _LARGEST_EXPONENT = 700  # Keeps a perplexity finite, which JSON needs.
 
 @torch.no_grad()
 def evaluate(
-    engine: Engine, loader: Loader, examples: Examples, spec: Spec, step: int, between: Callable[[float], None]
+    forward: Callable[[MicroBatch], Output],
+    ranks: Ranks,
+    loader: Loader,
+    examples: Examples,
+    spec: Spec,
+    step: int,
+    between: Callable[[float], None],
 ) -> Scores:
     """`between` is called on all ranks before each pass, with the share that is done."""
     weights = example_weights(examples.target_counts, spec.loss.weighting)
-    totals = Totals(engine.ranks)
+    totals = Totals(ranks)
     for start in range(0, len(examples), _EXAMPLES_PER_DEAL):
         indices = np.arange(start, min(start + _EXAMPLES_PER_DEAL, len(examples)))
         batches = list(loader.micro_batches(examples, indices, weights[indices]))
         for done, batch in enumerate(batches):
             between((start + len(indices) * done / len(batches)) / len(examples))
-            on_device = batch.to(engine.ranks.device)
-            totals.add(on_device, engine.forward(on_device))
+            on_device = batch.to(ranks.device)
+            totals.add(on_device, forward(on_device))
 
     sums = totals.over_ranks()
     targets = int(examples.target_counts.sum())
@@ -49,6 +61,19 @@ def evaluate(
         eval_entropy=sums.statistics[ENTROPY] / targets,
         eval_strided_perplexity=strided,
     )
+
+
+def evaluate_model(
+    model: PreTrainedModel, examples: Examples, spec: Spec, ranks: Ranks, between: Callable[[float], None]
+) -> Scores:
+    """Score a model that is in no engine. It comes from the host, and is left on the device."""
+    on_gpu = ranks.device.type == "cuda"
+    [path] = install_paths([model], spec, int(examples.lengths.max()), ranks)
+    module = TrainingModule(
+        model.to(ranks.device), path, build_loss(CrossEntropyLoss()), head_chunk(on_gpu), compiled=False
+    )
+    loader = loader_for(path, smallest_capacity(spec.resources, on_gpu), ranks)
+    return evaluate(module.eval(), ranks, loader, examples, spec, 0, between)
 
 
 def _perplexity(loss: float) -> float:

@@ -168,7 +168,15 @@ class Loop:
         self.reporter.advance(Phase.EVALUATING)
         self.engine.module.eval()
         if self.run.data.eval is not None:
-            scores = evaluate(self.engine, self.loader, self.run.data.eval, self.run.spec, step, before_pass)
+            scores = evaluate(
+                self.engine.forward,
+                self.engine.ranks,
+                self.loader,
+                self.run.data.eval,
+                self.run.spec,
+                step,
+                before_pass,
+            )
         samples = list(self.sampler.samples(step, self._stop_if_asked))
         self.engine.module.train()
 
@@ -176,7 +184,7 @@ class Loop:
         for sample in samples:
             self.records.append(runs.SAMPLES, sample)
         if scores is not None:
-            self.state.record_evaluation(scores, self.run.spec.evaluation.early_stopping)
+            self.state.record_evaluation(scores, self.run.spec)
             self.records.append(runs.METRICS, {"kind": "eval", **scores.model_dump(), "time": time.time()})
             self.reporter.advance(Phase.EVALUATING, eval_loss=scores.eval_loss)
             log.info(

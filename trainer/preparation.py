@@ -2,20 +2,25 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.files import write_atomically
+from tuneyard.core.files import remove_folder, write_atomically
 from tuneyard.core.runs import Phase, RunRequest
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import ModelOptions, Spec
 from tuneyard.trainer.batching.steps import StepPlan
-from tuneyard.trainer.data import DataReport, PreparedData, load_tokenizer, prepare_data, prompt_ids
+from tuneyard.trainer.compression import compression_method
+from tuneyard.trainer.data import DataReport, Examples, PreparedData, load_tokenizer, prepare_data, prompt_ids
+from tuneyard.trainer.distillation.source import check_teacher
+from tuneyard.trainer.hashing import text_hash
+from tuneyard.trainer.modeling.building import build_skeleton
 from tuneyard.trainer.modeling.config import context_length, load_config
-from tuneyard.trainer.modeling.source import download_weights, resolve_source, settings_folder
+from tuneyard.trainer.modeling.source import ModelSource, download_weights, resolve_source, settings_folder
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults
 
@@ -29,6 +34,8 @@ class PreparedRun:
     tokenizer: PreTrainedTokenizerBase
     data: PreparedData
     plan: StepPlan
+    calibration: Examples | None  # If it has data of its own.
+    notes: list[str]  # What compression will do.
 
     @property
     def spec(self) -> Spec:
@@ -51,29 +58,43 @@ def resolve_run(
 ) -> PreparedRun:
     """Read the model's settings and the data. Nothing is written to the output folder, and no weights are read."""
     options = request.spec.model_options
-    pinned = None
-    if earlier is not None and earlier.model.name == options.name:
-        pinned = earlier.model.commit if earlier.spec.model_options.revision == options.revision else None
-    source = resolve_source(options, request.locations.get(options.name), request.cache.folder, pinned)
+    source = _pinned_source(request, options, *((earlier.spec.model_options, earlier.model) if earlier else ()))
     folder = settings_folder(source)
     config = load_config(folder, options)
     context = context_length(config)
     spec = resolve_defaults(request.spec, context=context, precision=precision)
+    notes = compression_method(spec.compression).describe(build_skeleton(config, options)) if spec.compression else []
 
     tokenizer = load_tokenizer(folder, spec)
     if options.context is not None:
         tokenizer.model_max_length = options.context.length
-    data = prepare_data(
-        spec,
-        tokenizer,
+    teacher = None
+    if spec.teacher_options is not None:
+        before = (earlier.spec.teacher_options, earlier.teacher) if earlier else ()
+        teacher = _pinned_source(request, spec.teacher_options, *before)
+        check_teacher(settings_folder(teacher), spec, tokenizer)
+
+    prepare = partial(
+        prepare_data,
+        tokenizer=tokenizer,
         max_length=spec.data.max_length,
-        vocab_size=max(len(tokenizer), config.get_text_config().vocab_size),
+        # Rows that pad the student's embeddings may be missing from a teacher's.
+        vocab_size=max(len(tokenizer), 0 if teacher else config.get_text_config().vocab_size),
         locations=request.locations,
         cache=request.cache,
         pinned_revisions=earlier.data_revisions if earlier else {},
         on_progress=on_progress,
-        on_report=on_report,
     )
+    calibration = _prepare_calibration(spec, prepare)
+
+    def with_calibration(report: DataReport) -> DataReport:
+        if calibration is None:
+            return report
+        warnings = list(dict.fromkeys(report.warnings + calibration.report.warnings))
+        return report.model_copy(update={"calibration": calibration.report, "warnings": warnings})
+
+    data = prepare(spec, on_report=lambda report: on_report(with_calibration(report)))
+    data = replace(data, report=with_calibration(data.report))
     for number, prompt in enumerate(spec.evaluation.prompts):
         if context is not None and len(prompt_ids(tokenizer, prompt, chat=data.is_chat)) >= context:
             message = f"evaluation.prompts.{number} fills the model's context of {context} tokens. Shorten it."
@@ -83,12 +104,37 @@ def resolve_run(
     resolved = ResolvedSpec(
         spec=spec,
         model=source,
-        data_hash=data.fingerprint,
-        data_revisions=data.revisions,
+        teacher=teacher,
+        data_hash=text_hash(data.fingerprint, calibration.fingerprint) if calibration else data.fingerprint,
+        data_revisions=data.revisions | (calibration.revisions if calibration else {}),
         total_steps=plan.total_steps,
         versions=library_versions(),
     )
-    return PreparedRun(resolved, config, tokenizer, data, plan)
+    return PreparedRun(resolved, config, tokenizer, data, plan, calibration.train if calibration else None, notes)
+
+
+def _pinned_source(
+    request: RunRequest,
+    options: ModelOptions,
+    earlier_options: ModelOptions | None = None,
+    earlier: ModelSource | None = None,
+) -> ModelSource:
+    """A hub model stays at the commit that the run began with."""
+    is_same = earlier_options and (earlier_options.name, earlier_options.revision) == (options.name, options.revision)
+    pinned = earlier.commit if earlier and is_same else None
+    return resolve_source(options, request.locations.get(options.name), request.cache.folder, pinned)
+
+
+def _prepare_calibration(spec: Spec, prepare: Callable[..., PreparedData]) -> PreparedData | None:
+    """Calibration's own data is read as training data is, whole and as it stands."""
+    if spec.compression is None or spec.compression.calibration.data is None:
+        return None
+    changes = {"eval": None, "eval_fraction": 0, "max_examples": None, "from_teacher": None, "train_on": "all"}
+    data = spec.data.model_copy(update=changes | {"train": spec.compression.calibration.data})
+    try:
+        return prepare(spec.model_copy(update={"data": data}), on_report=lambda _: None)
+    except RunError as error:
+        raise RunError(error.code, error.message.replace("data.train", "compression.calibration.data")) from error
 
 
 def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | None, writes: bool) -> PreparedRun:
@@ -99,7 +145,7 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
     """
     reporter.advance(Phase.PREPARING)
     output = request.output
-    earlier = ResolvedSpec.read(output)
+    earlier = abandoned = ResolvedSpec.read(output)
     has_results = bool(runs.checkpoint_steps(output)) or (output / runs.MODEL).exists()
     if writes and request.may_start_over and not has_results:
         earlier = None
@@ -126,9 +172,15 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
         message = f"This run cannot go on from what it started with: {'; '.join(changes)}. Undo that, or {remedy}."
         raise RunError(ErrorCode.RESUME_MISMATCH, message)
     if writes and earlier is None:
+        if abandoned is None or run.resolved.differences(abandoned):
+            remove_folder(output / runs.GROUNDWORK)
+            (output / runs.TEACHER_DATA).unlink(missing_ok=True)
         write_resolved(run.resolved, output)
+        for note in run.notes:
+            log.info("%s", note)
     reporter.advance(Phase.PREPARING, total_steps=run.plan.total_steps)
-    download_weights(run.resolved.model)
+    for source in filter(None, (run.resolved.model, run.resolved.teacher)):
+        download_weights(source)
     return run
 
 

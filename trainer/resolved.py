@@ -14,12 +14,17 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import DEFAULT_MAX_LENGTH, Spec
 from tuneyard.trainer.modeling.source import ModelSource
 
-_LIBRARIES = ("torch", "transformers", "deepspeed", "datasets", "peft", "tokenizers", "safetensors", "flash-attn")
+_PLAIN_RATE = 2e-5
+_LIBRARIES = (
+    *("torch", "transformers", "deepspeed", "datasets", "peft", "tokenizers", "safetensors"),
+    *("flash-attn", "compressed-tensors"),
+)
 
 # Keys that don't change the weights. The model and data are compared by content, wherever they lie.
 _FREE_KEYS = (
     *("name", "metadata", "priority", "max_attempts", "resources"),
     *("model.name", "model.revision", "data.train", "data.eval"),
+    *("loss.teacher.name", "loss.teacher.revision", "compression.calibration.data"),
     *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep"),
     *("evaluation.prompts", "evaluation.sampling"),
 )
@@ -29,6 +34,7 @@ class ResolvedSpec(BaseModel):
     format_version: Literal[1] = 1
     spec: Spec
     model: ModelSource
+    teacher: ModelSource | None = None
     data_hash: str
     data_revisions: dict[str, str]
     total_steps: int
@@ -51,6 +57,8 @@ class ResolvedSpec(BaseModel):
         ]
         if self.model.identity != earlier.model.identity:
             changes.append("the model's files have changed")
+        if (self.teacher and self.teacher.identity) != (earlier.teacher and earlier.teacher.identity):
+            changes.append("the teacher has changed")
         if self.data_hash != earlier.data_hash:
             changes.append("the data or its tokens have changed")
         return changes
@@ -65,7 +73,10 @@ def _deciding_values(spec: Spec) -> dict[str, Any]:
             yield key, value
 
     batching = "pack" if spec.batching == "pad" else spec.batching
-    return dict(flatten(spec.model_dump() | {"model": spec.model_options.model_dump(), "batching": batching}, ""))
+    document: dict[str, Any] = spec.model_dump() | {"model": spec.model_options.model_dump(), "batching": batching}
+    if spec.teacher_options is not None:
+        document["loss"]["teacher"] = spec.teacher_options.model_dump()
+    return dict(flatten(document, ""))
 
 
 def resolve_defaults(spec: Spec, *, context: int | None, precision: str) -> Spec:
@@ -81,7 +92,8 @@ def resolve_defaults(spec: Spec, *, context: int | None, precision: str) -> Spec
         max_length = context
     rate = spec.training.learning_rate
     if rate == "auto":
-        rate = (1e-4 if spec.adapter else 2e-5) / (5 if spec.training.optimizer == "lion" else 1)
+        published = (getattr(method, "published_rate", None) for method in (spec.adapter, spec.compression, spec.loss))
+        rate = next(filter(None, published), _PLAIN_RATE) / (5 if spec.training.optimizer == "lion" else 1)
     return spec.model_copy(
         update={
             "data": spec.data.model_copy(update={"max_length": max_length}),

@@ -13,12 +13,14 @@ from tuneyard.core.runs import Phase, RunRequest, Summary
 from tuneyard.trainer.assembly import assemble, make_recipe
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.checkpoints.store import CheckpointWriter, newest_sound_checkpoint
+from tuneyard.trainer.compression.assessment import Assessment
+from tuneyard.trainer.compression.report import Size
 from tuneyard.trainer.export.model_card import model_card
-from tuneyard.trainer.export.writing import export_model
+from tuneyard.trainer.export.writing import export_model, load_model
+from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.loop import Loop, is_finished
-from tuneyard.trainer.modeling.building import Recipe
 from tuneyard.trainer.plots import Plotter, draw_plots
-from tuneyard.trainer.preparation import PreparedRun, prepare_run, write_resolved
+from tuneyard.trainer.preparation import PreparedRun, prepare_run
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.records import Records
 from tuneyard.trainer.reporting import Reporter
@@ -45,12 +47,12 @@ def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> 
     records.rewind(state)
     reporter.advance(Phase.LOADING, step=state.step, loss=state.last_loss)
 
+    groundwork = Groundwork(recipe, output, request.cache.folder, ranks, reporter)
+    run = groundwork.lay(run)
     if not is_finished(run, state):
-        parts = assemble(run, recipe, checkpoint, ranks, request.cache.folder)
-        if ranks.is_main:
-            spec = run.spec.model_copy(update={"resources": parts.resources})
-            write_resolved(run.resolved.model_copy(update={"spec": spec}), output)
-        writer = CheckpointWriter(output, run, recipe, parts.engine)
+        reporter.advance(Phase.LOADING)
+        parts = assemble(run, checkpoint, groundwork)
+        writer = CheckpointWriter(output, run, recipe, parts.config, parts.engine, groundwork.calibration)
         plotter = Plotter(output, draws=ranks.is_main)
         Loop(run, parts.engine, parts.loader, parts.sampler, writer, records, plotter, reporter, state, started).train()
         parts.engine.close()
@@ -59,14 +61,16 @@ def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> 
     elif ranks.is_main:
         draw_plots(output)  # An attempt that only exports starts without them.
 
+    # One rank goes on alone. compressed-tensors would share out the loading of an export among all of a live group.
+    torch.distributed.destroy_process_group()
     if not ranks.is_main:
         return None
     reporter.advance(Phase.EXPORTING)
-    return _export(request, run, recipe, state, started)
+    return _export(run, groundwork, state, started)
 
 
 def _resume_point(output: Path) -> Checkpoint | None:
-    for folder in (output, output / runs.CHECKPOINTS, output / runs.PLOTS):
+    for folder in (output, output / runs.CHECKPOINTS, output / runs.PLOTS, *output.glob(f"{runs.GROUNDWORK}/**/")):
         remove_partials(folder)
     checkpoint = newest_sound_checkpoint(output)
     if checkpoint is not None:
@@ -74,17 +78,28 @@ def _resume_point(output: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def _export(request: RunRequest, run: PreparedRun, recipe: Recipe, state: TrainingState, started: float) -> Summary:
-    output = request.output
-    scores = (state.best_eval if run.spec.checkpoint.export == "best" else None) or state.last_eval
-    step = scores.step if scores else state.step
+def _export(run: PreparedRun, groundwork: Groundwork, state: TrainingState, started: float) -> Summary:
+    output, recipe, step = groundwork.output, groundwork.recipe, state.exported_step(run.spec)
+    scores = next((each for each in (state.best_eval, state.last_eval) if each and each.step == step), None)
     if state.step < run.plan.total_steps:
         log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
     if scores and state.initial_eval and scores.eval_loss > state.initial_eval.eval_loss:
         log.warning("The exported model's evaluation loss is higher than before training.")
 
     checkpoint = Checkpoint.open(runs.checkpoint_folder(output, step)).verify() if step else None
-    export_model(recipe, checkpoint, run.tokenizer, model_card(run.resolved, state, step), output, request.cache.folder)
+    assessment = (
+        Assessment.take(run, groundwork, checkpoint, state.initial_eval, scores) if recipe.compression else None
+    )
+
+    def card(size: Size) -> str:
+        return model_card(run.resolved, state, step, assessment.report(size) if assessment else None)
+
+    built = load_model(recipe, checkpoint, groundwork.calibration, groundwork.cache)
+    size = export_model(recipe, built, checkpoint, run.tokenizer, card, output)
+    if assessment is not None:
+        report = assessment.report(size)
+        write_atomically(output / runs.COMPRESSION_REPORT, report.model_dump_json(indent=2))
+        log.info("What compression cost:\n%s", "\n".join([*report.table(), *report.notes]))
     summary = Summary(
         steps=state.step,
         planned_steps=run.plan.total_steps,

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import EarlyStopping
+from tuneyard.core.spec import DistillLoss, Spec
 
 
 class TrainingState(BaseModel):
@@ -31,16 +31,25 @@ class TrainingState(BaseModel):
         self.supervised_tokens += supervised_tokens
         self.train_seconds += seconds
 
-    def record_evaluation(self, scores: Scores, early_stopping: EarlyStopping | None) -> None:
+    def record_evaluation(self, scores: Scores, spec: Spec) -> None:
+        def loss(scores: Scores) -> float:
+            # A student is judged by how near it is to its teacher.
+            return scores.eval_objective if isinstance(spec.loss, DistillLoss) else scores.eval_loss
+
+        early_stopping = spec.evaluation.early_stopping
         self.last_eval = scores
         if scores.step == 0:
             # The untrained model is a baseline, never a candidate for the export.
             self.initial_eval = scores
             return
-        if self.best_eval is None or scores.eval_loss < self.best_eval.eval_loss:
+        if self.best_eval is None or loss(scores) < loss(self.best_eval):
             self.best_eval = scores
-        if self.loss_to_beat is None or scores.eval_loss < self.loss_to_beat:
-            self.loss_to_beat = scores.eval_loss - (early_stopping.min_delta if early_stopping else 0)
+        if self.loss_to_beat is None or loss(scores) < self.loss_to_beat:
+            self.loss_to_beat = loss(scores) - (early_stopping.min_delta if early_stopping else 0)
             self.evaluations_without_gain = 0
         else:
             self.evaluations_without_gain += 1
+
+    def exported_step(self, spec: Spec) -> int:
+        """The step that the run would export if it ended now."""
+        return self.best_eval.step if self.best_eval and spec.checkpoint.export == "best" else self.step

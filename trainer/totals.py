@@ -30,5 +30,6 @@ class Totals:
         self._sums += torch.cat([torch.stack([value.double() for value in scalars]), (statistics * is_real).sum(1)])
 
     def over_ranks(self) -> Sums:
-        loss, router_loss, example_cross_entropy, *statistics = self._ranks.sum(self._sums).tolist()
+        sums = self._ranks.sum(self._sums) if self._ranks.count > 1 else self._sums
+        loss, router_loss, example_cross_entropy, *statistics = sums.tolist()
         return Sums(loss, router_loss, example_cross_entropy, statistics)

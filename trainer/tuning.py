@@ -22,6 +22,8 @@ class ModelSize:
     width: int
     vocabulary: int
     bytes_per_value: int
+    teacher_bytes: int = 0
+    rounded_bytes: int = 0  # Of quantized layers' copies, which stages 1 and 2 hold through a step.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,20 @@ class Execution:
     micro_batch_tokens: int
     compile: bool
     head_chunk: int
+
+
+def head_chunk(on_gpu: bool) -> int:
+    return 4096 if on_gpu else 512
+
+
+def _capacities(wanted: Resources, on_gpu: bool) -> list[int]:
+    if wanted.micro_batch_tokens != "auto":
+        return [wanted.micro_batch_tokens]
+    return list(_GPU_TOKENS) if on_gpu else [_CPU_TOKENS]
+
+
+def smallest_capacity(wanted: Resources, on_gpu: bool) -> int:
+    return _capacities(wanted, on_gpu)[-1]
 
 
 def plan_execution(wanted: Resources, size: ModelSize, longest: int, gpu_bytes: int | None) -> Execution:
@@ -45,17 +61,14 @@ def plan_execution(wanted: Resources, size: ModelSize, longest: int, gpu_bytes: 
     elif wanted.offload != "auto":
         offloads = [wanted.offload]
     recomputing = [False, True] if wanted.gradient_checkpointing == "auto" else [wanted.gradient_checkpointing]
-    capacities = list(_GPU_TOKENS) if on_gpu else [_CPU_TOKENS]
-    if wanted.micro_batch_tokens != "auto":
-        capacities = [wanted.micro_batch_tokens]
     compiled = on_gpu if wanted.compile == "auto" else wanted.compile
 
     fastest_first = [
-        Execution(stage, offload, recompute, tokens, compiled, head_chunk=4096 if on_gpu else 512)
+        Execution(stage, offload, recompute, tokens, compiled, head_chunk(on_gpu))
         for offload in offloads
         for recompute in recomputing
         for stage in stages
-        for tokens in capacities
+        for tokens in _capacities(wanted, on_gpu)
         if offload != "all" or stage == 3
     ]
     if gpu_bytes is None:
@@ -81,5 +94,7 @@ def estimate_bytes(plan: Execution, size: ModelSize, longest: int, ranks: int) -
     masters_and_moments = 0 if is_offloaded else 12 * size.trainable / ranks
     per_token = size.layers + _ACTIVATIONS if plan.gradient_checkpointing else size.layers * _ACTIVATIONS
     activations = max(plan.micro_batch_tokens, longest) * per_token * size.width * size.bytes_per_value
-    head = 8 * plan.head_chunk * size.vocabulary
-    return weights + gradients + masters_and_moments + activations + head
+    head = (16 if size.teacher_bytes else 8) * plan.head_chunk * size.vocabulary
+    # Under stage 3 the backward pass keeps them, unless it recomputes their block.
+    rounded = 0 if plan.zero_stage == 3 and plan.gradient_checkpointing else size.rounded_bytes
+    return size.teacher_bytes + rounded + weights + gradients + masters_and_moments + activations + head

@@ -49,6 +49,21 @@ def test_defaults_are_the_documented_ones():
 
 
 @pytest.mark.parametrize(
+    "documented",
+    [
+        {"compression": {"type": "quantize", "format": "int2", "group_size": 128, "clip": True}},
+        {"compression": {"type": "basis_sharing", "reduction": 0.2, "layers_per_basis": 2}},
+        {"loss": {"type": "distill", "divergence": "cakld", "teacher": None, "weighting": "sequence_sum"}},
+    ],
+    ids=str,
+)
+def test_each_method_has_its_published_defaults(documented):
+    bare = {section: {"type": options["type"]} for section, options in documented.items()}
+    defaults = parse_spec(SMALLEST | {"compression": {"type": "quantize"}} | bare).model_dump()
+    assert merged(defaults, documented) == defaults
+
+
+@pytest.mark.parametrize(
     ("changes", "field", "suggestion"),
     [
         ({"training": {"learnig_rate": 1}}, "training.learnig_rate", "training.learning_rate"),
@@ -68,8 +83,29 @@ def test_an_unknown_key_names_the_nearest(changes, field, suggestion):
 @pytest.mark.parametrize(
     ("changes", "field", "cause"),
     [
-        ({"compression": {"type": "quantize"}}, "compression", "not available"),
-        ({"loss": {"type": "distill"}}, "loss.type", "available in this release"),
+        ({"compression": {"type": "prune"}}, "compression.type", '"quantize" or "basis_sharing"'),
+        ({"compression": {"format": "int4"}}, "compression.type", '"quantize" or "basis_sharing"'),
+        ({"compression": {"type": "quantize", "group_size": 0}}, "compression.group_size", "-1 for whole rows"),
+        ({"compression": {"type": "quantize", "reduction": 0.2}}, "compression.reduction", "compression.type"),
+        ({"compression": {"type": "basis_sharing", "reduction": 20}}, "compression.reduction", "less than 1"),
+        (
+            {"compression": {"type": "quantize", "clip": False, "calibration": {"data": "c"}}},
+            "compression.calibration.data",
+            "would not be used",
+        ),
+        ({"loss": {"type": "dpo"}}, "loss.type", '"gem" or "distill"'),
+        ({"loss": {"type": "distill", "teacher": "t", "divergence": "jsd", "gamma": 0.5}}, "loss.gamma", "cakld"),
+        (
+            {"loss": {"type": "distill", "teacher": {"name": "t", "special_tokens": ["<a>"]}}},
+            "loss.teacher.special_tokens",
+            "model.special_tokens",
+        ),
+        ({"data": {"from_teacher": {}, "text_mode": "blocks"}}, "data.from_teacher", "one prompt per row"),
+        (
+            {"data": {"from_teacher": {}, "eval_fraction": 0.2}, "evaluation": {"stride": 8}},
+            "evaluation.stride",
+            "data.eval",
+        ),
         ({"model": "s3://bucket/model"}, "model", "not supported"),
         ({"training": {"precision": "fp8"}}, "training.precision", "'bf16'"),
         ({"version": 2}, "version", "only version"),

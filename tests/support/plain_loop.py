@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from tests.support.models import VOCABULARY
+from tests.support.plain_compression import plain_divergence
+
 
 def load_plain(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32, **options)
@@ -28,12 +31,20 @@ def plain_losses(logits, targets, loss):
     return torch.stack(values)
 
 
+def example_losses(model, row, loss, teacher):
+    logits, targets = target_logits(model, row)
+    if loss.get("type") != "distill":
+        return plain_losses(logits, targets, loss)
+    real = VOCABULARY if loss.get("teacher") else None
+    return plain_divergence(logits[:, :real], target_logits(teacher.eval(), row)[0][:, :real].detach(), targets, loss)
+
+
 def plain_objective(per_example, loss):
     return {
         "token": lambda: torch.cat(per_example).mean(),
         "sequence": lambda: torch.stack([values.mean() for values in per_example]).mean(),
         "sequence_sum": lambda: torch.stack([values.sum() for values in per_example]).mean(),
-    }[loss.get("weighting", "token")]()
+    }[loss.get("weighting", "sequence_sum" if loss.get("type") == "distill" else "token")]()
 
 
 def plain_rates(training, steps):
@@ -46,7 +57,7 @@ def plain_rates(training, steps):
     return [training["learning_rate"] * factor for factor in factors]
 
 
-def plain_train(model, rows, spec, batches=None):
+def plain_train(model, rows, spec, batches=None, teacher=None):
     """Trains `model` in place, and returns each step's loss, gradient norm and rate."""
     training, loss = spec["training"], spec.get("loss", {})
     size = training["batch_size"]
@@ -60,7 +71,7 @@ def plain_train(model, rows, spec, batches=None):
     history = {"loss": [], "grad_norm": [], "learning_rate": plain_rates(training, len(batches))}
     model.train()
     for batch, rate in zip(batches, history["learning_rate"], strict=True):
-        value = plain_objective([plain_losses(*target_logits(model, row), loss) for row in batch], loss)
+        value = plain_objective([example_losses(model, row, loss, teacher) for row in batch], loss)
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         value.backward()

@@ -10,6 +10,7 @@ for module in (
     "tuneyard.trainer.run",
     # What the libraries import only when first used.
     "datasets.table",
+    "tuneyard.trainer.compression.packing",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "matplotlib.backends.backend_agg",
     "transformers.models.gpt2.modeling_gpt2",

@@ -67,7 +67,7 @@ def tiny_spec(model, data, **changes):
 def train(document, output, *, before=None, must_finish=True):
     """`before` is a picklable function that each rank calls first, to plant a fault."""
     spec = parse_spec(document)
-    names = [spec.model_options.name, *spec.data_files]
+    names = [*(options.name for options in spec.models.values()), *spec.data_files]
     request = runs.RunRequest(
         stage=runs.Stage.TRAIN,
         spec=spec,

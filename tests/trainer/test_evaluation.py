@@ -18,7 +18,7 @@ from tests.support.rows import chat_rows, merged, read_jsonl, write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import EarlyStopping
+from tuneyard.core.spec_parsing import parse_spec
 from tuneyard.trainer.export.writing import export_checkpoint
 from tuneyard.trainer.plots import build_figure
 from tuneyard.trainer.state import TrainingState
@@ -113,9 +113,12 @@ def test_the_best_step_survives_rotation_and_early_stopping_ends_the_run(
 
 def test_gains_below_min_delta_count_for_the_export_but_not_for_patience():
     state, counts = TrainingState(), []
+    spec = parse_spec(
+        {"model": "m", "data": {"train": "t", "eval": "e"}, "evaluation": {"early_stopping": {"min_delta": 0.1}}}
+    )
     for step, loss in enumerate([1.0, 5.0, 4.95, 4.92, 4.85, 4.9]):
         scores = Scores(step=step, eval_loss=loss, eval_objective=0, eval_perplexity=0, eval_accuracy=0, eval_entropy=0)
-        state.record_evaluation(scores, EarlyStopping(min_delta=0.1))
+        state.record_evaluation(scores, spec)
         counts.append((state.evaluations_without_gain, state.best_eval and state.best_eval.step))
     assert counts == [(0, None), (0, 1), (1, 2), (2, 3), (0, 4), (1, 4)]
 

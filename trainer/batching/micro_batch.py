@@ -27,6 +27,8 @@ class MicroBatch:
     weights: torch.Tensor
     # [targets]: 1 over the number of targets in the same example; 0 in a dummy.
     example_shares: torch.Tensor
+    # [targets]: which of the micro-batch's examples each belongs to.
+    example_numbers: torch.Tensor
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -75,4 +77,5 @@ def collate(examples: Sequence[Example], weights: Sequence[float], *, packed: bo
         targets=torch.from_numpy(np.concatenate(targets)),
         weights=torch.from_numpy(np.repeat(np.asarray(weights, dtype=np.float64), counts)),
         example_shares=torch.from_numpy(np.repeat((not is_dummy) / counts, counts)),
+        example_numbers=torch.from_numpy(np.repeat(np.arange(len(counts)), counts)),
     )

@@ -13,10 +13,13 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.trainer.hashing import file_hash
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe
 from tuneyard.trainer.resolved import ResolvedSpec
+from tuneyard.trainer.shelf import Shelf
 from tuneyard.trainer.state import TrainingState
 
 FORMAT_VERSION = 1
 WEIGHT = "weight"
+# With an adapter, the compressed layers are frozen. What rebuilds them lies in this folder of the checkpoint.
+CALIBRATION = "calibration"
 
 
 def tensor_key(parameter: str, kind: str) -> str:
@@ -57,6 +60,10 @@ class Checkpoint:
             return cls(folder, Manifest.model_validate(document))
         except (FileNotFoundError, ValueError, ValidationError) as error:
             raise DamagedCheckpointError(folder, f"its {runs.MANIFEST} is missing or unreadable") from error
+
+    @property
+    def calibration(self) -> Shelf | None:
+        return Shelf(self.folder / CALIBRATION) if self.manifest.recipe.adapter else None
 
     def verify(self) -> "Checkpoint":
         for name, file in self.manifest.files.items():

@@ -4,15 +4,18 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from transformers import PreTrainedConfig
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.files import hidden_twin, publish_folder, remove_folder, sync, write_atomically
+from tuneyard.core.files import hidden_twin, link_or_copy, publish_folder, remove_folder, sync, write_atomically
 from tuneyard.trainer.checkpoints.format import (
+    CALIBRATION,
     WEIGHT,
     Checkpoint,
     DamagedCheckpointError,
@@ -24,6 +27,7 @@ from tuneyard.trainer.engine import Engine
 from tuneyard.trainer.hashing import file_hash
 from tuneyard.trainer.modeling.building import Recipe
 from tuneyard.trainer.preparation import PreparedRun
+from tuneyard.trainer.shelf import Shelf
 from tuneyard.trainer.state import TrainingState
 
 log = logging.getLogger(__name__)
@@ -51,9 +55,7 @@ def newest_sound_checkpoint(output: Path) -> Checkpoint | None:
 
 
 def _best_step(manifest: Manifest) -> int:
-    """The step that the run would export if it ended at this checkpoint."""
-    best = manifest.state.best_eval
-    return best.step if best and manifest.resolved.spec.checkpoint.export == "best" else manifest.state.step
+    return manifest.state.exported_step(manifest.resolved.spec)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class CheckpointWriter:
     output: Path
     run: PreparedRun
     recipe: Recipe
+    config: PreTrainedConfig
     engine: Engine
+    calibration: Shelf
 
     def save(self, state: TrainingState) -> None:
         """Collective. Saving a step again, after its evaluation, rewrites only the manifest."""
@@ -77,8 +81,11 @@ class CheckpointWriter:
         try:
             files = {name: file for part in ranks.gather(self._write_share(partial)) for name, file in part.items()}
             if ranks.is_main:
+                if self._calibration_files:
+                    link_or_copy(self.calibration.folder, partial / CALIBRATION)
+                    files |= self._calibration_files
                 self.run.tokenizer.save_pretrained(partial)
-                self.engine.module.model.config.save_pretrained(partial)
+                self.config.save_pretrained(partial)
                 self._write_manifest(partial, state, files)
                 publish_folder(partial, final)
                 self._rotate()
@@ -86,6 +93,13 @@ class CheckpointWriter:
             remove_folder(partial)
             raise
         log.info("Saved %s in %.1f s.", final.relative_to(self.output), time.monotonic() - started)
+
+    @cached_property
+    def _calibration_files(self) -> dict[str, TensorFile]:
+        paths = self.calibration.folder.glob("[!.]*") if self.recipe.adapter else []
+        return {
+            f"{CALIBRATION}/{path.name}": TensorFile(xxh3_128=file_hash(path), tensors=[]) for path in sorted(paths)
+        }
 
     def _write_share(self, folder: Path) -> dict[str, TensorFile]:
         """All ranks gather each tensor; the one with the least to write so far keeps it."""

@@ -1,7 +1,7 @@
 """Reading all sources into a folder of examples, with the account of their rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -46,12 +46,13 @@ class Builder:
     def __init__(
         self,
         spec: Spec,
-        encoder: RowEncoder,
+        encoders: Mapping[Side, RowEncoder],
         files: Sequence[DataFile],
         cores: int,
         on_progress: Callable[[int, int | None], None],
     ) -> None:
-        self._spec, self._encoder, self._files, self._cores = spec, encoder, files, cores
+        self._spec, self._encoders, self._files, self._cores = spec, encoders, files, cores
+        self._encoder = encoders["eval"]  # It reads rows as they are; the training side's may take only prompts.
         self._on_progress = on_progress
         self._blocks = spec.data.text_mode == "blocks"
         self._text_unit: TextUnit = spec.data.split_text_by or ("file" if self._blocks else "paragraph")
@@ -95,7 +96,7 @@ class Builder:
             full.overlap = int(seen.sum())
             full.overlap_rows = eval_ledger.group(held_out, seen, Remark("overlap", "also in the training data"))
         self._on_progress(self._bytes_total, self._bytes_total)
-        inserted = sorted(self._encoder.turns.inserted) if ledger.shapes["chat"] else []
+        inserted = sorted(self._encoders["train"].turns.inserted) if ledger.shapes["chat"] else []
         return Manifest(
             report=full,
             fingerprint=_fingerprint(train, held_out),
@@ -120,7 +121,8 @@ class Builder:
 
     def _rows(self, side: Side, ledger: Ledger, text_unit: TextUnit) -> Rows:
         data = self._spec.data
-        options = ReadOptions(data.format, data.encoding, text_unit, self._blocks, self._encoder.shapes.is_header)
+        is_header = self._encoders[side].shapes.is_header
+        options = ReadOptions(data.format, data.encoding, text_unit, self._blocks, is_header)
         for number, file in enumerate(self._files):
             if file.side != side:
                 continue
@@ -148,10 +150,12 @@ class Builder:
             if self._blocks:
                 write_blocks(rows, self._encoder, writer, ledger, limit, self._cores)
             else:
-                self._write_rows(rows, writer, ledger, limit)
+                self._write_rows(rows, self._encoders[side], writer, ledger, limit)
         return Examples(path)
 
-    def _write_rows(self, rows: Rows, writer: ExampleWriter, ledger: Ledger, limit: int | None) -> None:
+    def _write_rows(
+        self, rows: Rows, encoder: RowEncoder, writer: ExampleWriter, ledger: Ledger, limit: int | None
+    ) -> None:
         def wanted() -> Rows:
             for file, row in rows:
                 if writer.count == limit:
@@ -160,7 +164,7 @@ class Builder:
                     yield file, row
 
         def encode(batch: list[tuple[int, Row]]) -> list[Outcome]:
-            return self._encoder.encode([row.value for _, row in batch])
+            return encoder.encode([row.value for _, row in batch])
 
         for (file, row), outcome in map_batches(encode, wanted(), lambda item: item[1].size, self._cores):
             if writer.count == limit:

@@ -32,6 +32,8 @@ def print_data(console: Console, data: PreparedData, tokenizer: PreTrainedTokeni
         _print_split(console, "Evaluation data", report.eval)
         _print(console, f"Overlap with the training data: {counted(report.overlap, 'example')}")
         _print(console, *describe_groups("Overlap", report.overlap_rows))
+    if report.calibration is not None:
+        _print_split(console, "Calibration data", report.calibration)
     if report.warnings:
         _heading(console, "Warnings")
         _print(console, *report.warnings, style="yellow")

@@ -74,7 +74,7 @@ class RowEncoder:
                     chats[guarded].append((outcome, rendered))
                 elif isinstance(record, Tokens):
                     outcome.shape = "tokens"
-                    self._finish(outcome, record, {self.encoder.end_id})
+                    self._finish_tokens(outcome, record)
                 else:
                     assert isinstance(record, Text), "running text is only read for blocks"
                     outcome.shape = "text"
@@ -152,7 +152,13 @@ class RowEncoder:
         for (outcome, chat), (ids, spans) in zip(chats, encoded, strict=True):
             if len(chat.text) > limit and len(ids) <= 2 * self.max_length:
                 [(ids, spans)] = self.encoder.encode_spans([chat.text], [chat.spans], guarded=guarded)
-            self._finish(outcome, Tokens(ids, ids if self._train_on_all else _labels(ids, spans)), self._stop_ids)
+            self._finish_chat(outcome, ids, spans)
+
+    def _finish_chat(self, outcome: Outcome, ids: Ids, spans: list[Span]) -> None:
+        self._finish(outcome, Tokens(ids, ids if self._train_on_all else _labels(ids, spans)), self._stop_ids)
+
+    def _finish_tokens(self, outcome: Outcome, row: Tokens) -> None:
+        self._finish(outcome, row, {self.encoder.end_id})
 
     def _finish(self, outcome: Outcome, whole: Tokens, end_ids: set[int]) -> None:
         labels = whole.labels[: self.max_length].copy()

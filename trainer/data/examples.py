@@ -82,6 +82,7 @@ class Examples:
     def __init__(self, path: Path, rows: Indices | None = None) -> None:
         from datasets.table import MemoryMappedTable
 
+        self._path = path
         self._table = MemoryMappedTable.from_file(str(path)).table
         self._rows = np.arange(len(self._table)) if rows is None else rows
         self._batches: list[tuple[Ids, Ids, Ids]] = [
@@ -97,6 +98,13 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def sample(self, most: int, seed: int) -> Indices:
+        """Random indices, without repeats. RandomState's stream is frozen, so they survive an upgrade of numpy."""
+        return np.random.RandomState(seed).permutation(len(self))[:most]
+
+    def subset(self, indices: Indices) -> "Examples":
+        return Examples(self._path, self._rows[np.sort(indices)])
 
     def column(self, name: str) -> NDArray[Any]:
         """A fact about each example: `full_length` before cutting, its `file` and `line`, or its `digest`."""

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.settings import CacheSettings
 from tuneyard.core.spec import Spec
-from tuneyard.trainer.data.build import Builder, Manifest, open_examples
+from tuneyard.trainer.data.build import Builder, Manifest, Side, open_examples
 from tuneyard.trainer.data.cache import cached_folder, code_identity
 from tuneyard.trainer.data.encoding import RowEncoder
 from tuneyard.trainer.data.examples import Examples
 from tuneyard.trainer.data.findings import for_user, has_chats, reason_to_stop, template_warnings
 from tuneyard.trainer.data.parallel import one_core_per_thread
+from tuneyard.trainer.data.prompts import PromptEncoder
 from tuneyard.trainer.data.report import DataReport
 from tuneyard.trainer.data.sources import Sources
 from tuneyard.trainer.data.templates import default_template
@@ -69,6 +70,9 @@ def prepare_data(
         )
     sources = Sources(spec.data, locations, cache.folder, pinned_revisions)
     encoder = RowEncoder(spec, text_encoder(tokenizer), max_length, vocab_size)
+    encoders: dict[Side, RowEncoder] = {"train": encoder, "eval": encoder}
+    if spec.data.from_teacher is not None:
+        encoders["train"] = PromptEncoder(spec, encoder.encoder, max_length, vocab_size)
     content = sources.identity()
 
     def checked_report(manifest: Manifest) -> DataReport:
@@ -82,7 +86,7 @@ def prepare_data(
     def fill(folder: Path) -> None:
         sources.download()
         with one_core_per_thread():
-            manifest = Builder(spec, encoder, sources.files, cache.cores, on_progress).build(folder)
+            manifest = Builder(spec, encoders, sources.files, cache.cores, on_progress).build(folder)
         if sources.identity() != content:
             raise RunError(ErrorCode.DATA_INVALID, "The data changed while it was read. Try again once it is complete.")
         checked_report(manifest)

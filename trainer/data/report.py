@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tuneyard.core.text import printable
 
@@ -92,6 +92,8 @@ class DataReport(SplitReport):
     format_version: Literal[1] = 1
     max_length: int
     eval: SplitReport | None = None
+    calibration: SplitReport | None = Field(default=None, exclude_if=lambda value: value is None)
+    """With `compression.calibration.data`."""
     overlap: int = 0
     """Evaluation examples that are also training examples."""
     overlap_rows: list[RowGroup] = []
@@ -99,8 +101,9 @@ class DataReport(SplitReport):
 
     def summary_lines(self) -> list[str]:
         lines = [f"Training data: {self.counts()}", *self.problems()]
-        if self.eval is not None:
-            lines += [f"Evaluation data: {self.eval.counts()}", *self.eval.problems()]
+        for title, split in (("Evaluation", self.eval), ("Calibration", self.calibration)):
+            if split is not None:
+                lines += [f"{title} data: {split.counts()}", *split.problems()]
         return [printable(line) for line in lines + [f"Warning: {warning}" for warning in self.warnings]]
 
 

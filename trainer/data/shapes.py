@@ -26,7 +26,8 @@ _PARTS = {"chat": ("messages",), "pair": ("prompt", "response"), "text": ("text"
 class Shapes:
     """Turns parsed rows into records, by the spec's `columns` or else by the usual names."""
 
-    def __init__(self, columns: Columns, vocab_size: int) -> None:
+    def __init__(self, columns: Columns, vocab_size: int, *, needs_response: bool = True) -> None:
+        self._needs_response = needs_response
         self._chosen: dict[str, str] = columns.model_dump(exclude_none=True)
         self._vocab_size = vocab_size
         taken = {plain_name(name) for name in self._chosen.values()}
@@ -47,7 +48,7 @@ class Shapes:
         }
         found = {
             "chat": has["messages"],
-            "pair": has["response"] and (has["prompt"] or has["input"]),
+            "pair": (has["response"] or not self._needs_response) and (has["prompt"] or has["input"]),
             "text": has["text"],
         }
         return any(found[shape] for shape in self._chosen_shapes or found) or found["chat"] or "input_ids" in names
@@ -93,13 +94,14 @@ class Shapes:
         # A table of mixed shapes has every column in every row, so filled columns come before present ones.
         if shape := self._unmistakable(fields):
             return shape
-        is_pair = self._has(fields, "response") and (self._has(fields, "prompt") or self._has(fields, "input"))
+        has_prompt = self._has(fields, "prompt") or self._has(fields, "input")
+        is_pair = has_prompt and self._has(fields, "response")
         filled = self._filled(fields, "prompt") + self._filled(fields, "response")
         if is_pair and filled and not (_VAGUE_NAMES.issuperset(filled) and self._filled(fields, "text")):
             return "pair"
         if self._has(fields, "text"):
             return "text"
-        if is_pair:
+        if is_pair or (has_prompt and not self._needs_response):
             return "pair"
         if self._has(fields, "messages"):
             return "chat"
@@ -160,7 +162,9 @@ class Shapes:
             remarks.append(Remark("empty_prompt", "the prompt is empty"))
         history = read_chat(_history(fields.get("history")))
         question = read_chat(_turns("user", prompt, "the prompt"), self._optional(fields, "tools"))
-        answer = read_chat(_turns("assistant", self._required(fields, "response"), "the response"))
+        answer = Chat([], [])
+        if self._needs_response:
+            answer = read_chat(_turns("assistant", self._required(fields, "response"), "the response"))
         return Chat(
             history.messages + question.messages + answer.messages,
             history.trained + [False] * len(question.messages) + answer.trained,

@@ -1,5 +1,7 @@
 """The reload check that stands between an export and `succeeded`."""
 
+import io
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
@@ -46,18 +48,22 @@ def check_model(
     Where the weights are a checkpoint's as they are, that `checkpoint` is read again to compare them.
     """
     options = ModelOptions(name=runs.MODEL, trust_remote_code=recipe.options.trust_remote_code)
-    reloaded, keys = load_pretrained(folder, options, source.dtype)
-    if keys:
-        raise _failed(f"it has {describe_keys(keys)}")
-    expected = source.state_dict()
+    with redirect_stderr(io.StringIO()):  # compressed-tensors' progress bars have no switch.
+        reloaded, keys = load_pretrained(folder, options, source.dtype, may_be_quantized=True)
+        if keys:
+            raise _failed(f"it has {describe_keys(keys)}")
+        # First, since a packed model unpacks its weights on its first pass.
+        error = relative_error(probe_logits(reloaded), logits)
+    loaded = reloaded.state_dict()
     trained = {name for name, parameter in source.named_parameters() if parameter.requires_grad}
-    for name, tensor in reloaded.state_dict().items():
+    for name, expected in source.state_dict().items():
+        tensor = loaded[name]
         if not tensor.isfinite().all():
             raise _failed(f"{name} is not finite")
-        wanted = checkpoint.read(name) if checkpoint is not None and name in trained else expected[name]
+        wanted = checkpoint.read(name) if checkpoint is not None and name in trained else expected
         if not torch.equal(tensor, wanted.to(tensor.dtype)):
             raise _failed(f"{name} differs from the checkpoint")
-    if not (error := relative_error(probe_logits(reloaded), logits)) <= _LOGIT_TOLERANCES[source.dtype]:
+    if not error <= _LOGIT_TOLERANCES[source.dtype]:
         raise _failed(f"its logits differ from the trained model's (relative error {error:.2g})")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     if len(tokenizer) != recipe.tokenizer_size:

@@ -4,11 +4,15 @@ import re
 
 import yaml
 
+from tuneyard.core.spec import BasisSharing
+from tuneyard.trainer.compression.report import CompressionReport
 from tuneyard.trainer.resolved import ResolvedSpec
 from tuneyard.trainer.state import TrainingState
 
 
-def model_card(resolved: ResolvedSpec, state: TrainingState, exported_step: int) -> str:
+def model_card(
+    resolved: ResolvedSpec, state: TrainingState, exported_step: int, report: CompressionReport | None = None
+) -> str:
     spec = resolved.spec
     header: dict[str, object] = {
         "library_name": "transformers",
@@ -17,11 +21,12 @@ def model_card(resolved: ResolvedSpec, state: TrainingState, exported_step: int)
     }
     if resolved.model.commit is not None:
         header["base_model"] = resolved.model.name
+    treated = "compressed" if spec.compression else "fine-tuned"
     commit = f" at commit {resolved.model.commit}" if resolved.model.commit else ""
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
-        f"# {_plain(spec.name or 'Fine-tuned model')}\n",
-        f"{_plain(resolved.model.name)}{commit}, fine-tuned with Tuneyard. The base model's licence applies.\n",
+        f"# {_plain(spec.name or f'{treated.capitalize()} model')}\n",
+        f"{_plain(resolved.model.name)}{commit}, {treated} with Tuneyard. The base model's licence applies.\n",
         "## Results\n",
         f"These are the weights of step {exported_step}, in a run of {state.step} steps over {state.examples:,} "
         f"examples and {state.tokens:,} tokens.",
@@ -33,10 +38,24 @@ def model_card(resolved: ResolvedSpec, state: TrainingState, exported_step: int)
         lines.append("\n| Step | Held-out loss | Perplexity | Token accuracy |\n|---|---|---|---|")
     for step, scores in evaluations.items():
         lines.append(f"| {step} | {scores.eval_loss:.4f} | {scores.eval_perplexity:.3f} | {scores.eval_accuracy:.4f} |")
+    if spec.compression is not None:
+        lines += ["\n## Compression\n", *_compression_lines(resolved, report)]
     # JSON puts no backtick at the start of a line, so nothing in the spec can close the fence.
     lines.append(f"\n## Spec\n\n```json\n{spec.model_dump_json(indent=2, exclude={'metadata'})}\n```\n")
     lines.append("## Versions\n\n" + ", ".join(f"{name} {version}" for name, version in resolved.versions.items()))
     return "\n".join(lines) + "\n"
+
+
+def _compression_lines(resolved: ResolvedSpec, report: CompressionReport | None) -> list[str]:
+    spec = resolved.spec
+    lines = [*report.table(), "", *(f"{note}\n" for note in report.notes)] if report else []
+    if isinstance(spec.compression, BasisSharing) and spec.compression.export == "shared":
+        lines.append("To load it, install `tuneyard` and `import tuneyard.models` first.")
+    elif not isinstance(spec.compression, BasisSharing):
+        lines.append("If its configuration has a `quantization_config`, loading it needs `compressed-tensors`.")
+    if spec.adapter is not None:
+        lines.append("Use the merged model: the adapter was trained inside the compressed layers, not on the original.")
+    return lines
 
 
 def _plain(text: str) -> str:

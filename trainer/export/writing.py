@@ -1,5 +1,7 @@
 """From a recipe and a checkpoint to `model/` and `adapter/`. They get those names only once they pass the check."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,48 +10,64 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import hidden_twin, publish_folder, remove_folder
+from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.checkpoints.format import Checkpoint
+from tuneyard.trainer.compression.report import Size, weight_bytes
 from tuneyard.trainer.export import checking
 from tuneyard.trainer.export.model_card import model_card
-from tuneyard.trainer.modeling.building import Recipe, build_model
-from tuneyard.trainer.modeling.source import ModelSource, content_hash, download_weights
+from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_model
+from tuneyard.trainer.modeling.source import content_hash, download_weights
+from tuneyard.trainer.shelf import Shelf
+
+
+def load_model(recipe: Recipe, checkpoint: Checkpoint | None, calibration: Shelf | None, cache: Path) -> BuiltModel:
+    """The model at a checkpoint. Without one, it is as it was before the first step, and needs the `calibration`."""
+    built = build_model(recipe, weights_folder(recipe, cache), checkpoint.calibration if checkpoint else calibration)
+    if checkpoint is not None:
+        checkpoint.load_weights(built)
+    return built
 
 
 def export_model(
     recipe: Recipe,
+    built: BuiltModel,
     checkpoint: Checkpoint | None,
     tokenizer: PreTrainedTokenizerBase,
-    card: str,
+    card: Callable[[Size], str],
     output: Path,
-    cache: Path,
-) -> None:
-    """Without a checkpoint, this exports the model as it is before the first step."""
-    built = build_model(recipe, weights_folder(recipe.source, cache, recipe.options.trust_remote_code))
-    if checkpoint is not None:
-        checkpoint.load_weights(built)
+) -> Size:
+    """`built` has the weights of `checkpoint`, and is used up. `card` gives the model card for the export's size."""
     partials = {name: hidden_twin(output / name) for name in (runs.ADAPTER, runs.MODEL)}
     try:
         model = built.model.eval()
         logits = checking.probe_logits(model)
+        built.compression.unwrap(model)
+        tie_bases(model, False)
         if built.peft is not None:
             built.peft.save_pretrained(partials[runs.ADAPTER], save_embedding_layers=built.grew)
             model.generation_config.save_pretrained(partials[runs.ADAPTER])
             checking.check_adapter(partials[runs.ADAPTER], built)
             model = built.peft.merge_and_unload()
-        model.save_pretrained(partials[runs.MODEL])
+        built.compression.save(model, partials[runs.MODEL])
         written = {name: partial for name, partial in partials.items() if partial.exists()}
         for partial in written.values():
             tokenizer.save_pretrained(partial)
-        checking.check_model(partials[runs.MODEL], recipe, model, logits, None if built.peft else checkpoint)
+        is_as_saved = recipe.adapter is None and recipe.compression is None
+        checking.check_model(partials[runs.MODEL], recipe, model, logits, checkpoint if is_as_saved else None)
+        size = Size(parameters=model.num_parameters(), bytes=weight_bytes(partials[runs.MODEL]))
+        text = card(size)
         for name, partial in written.items():
-            (partial / "README.md").write_text(card, encoding="utf-8")
+            (partial / "README.md").write_text(text, encoding="utf-8")
             publish_folder(partial, output / name)
+        return size
     finally:
         for partial in partials.values():
             remove_folder(partial)
 
 
-def export_checkpoint(folder: Path, output: Path, cache: Path, *, trust_remote_code: bool) -> None:
+def export_checkpoint(
+    folder: Path, output: Path, cache: Path, *, trust_remote_code: bool, to_train: bool = False
+) -> None:
     """Export any kept checkpoint. It needs its base model, but not its data or the rest of its run."""
     checkpoint = Checkpoint.open(folder).verify()
     manifest = checkpoint.manifest
@@ -58,11 +76,15 @@ def export_checkpoint(folder: Path, output: Path, cache: Path, *, trust_remote_c
         raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     card = model_card(manifest.resolved, manifest.state, manifest.state.step)
-    export_model(manifest.recipe, checkpoint, tokenizer, card, output, cache)
+    built = load_model(manifest.recipe, checkpoint, None, cache)
+    if to_train:
+        built = replace(built, compression=built.compression.for_further_training(built.model))
+    export_model(manifest.recipe, built, checkpoint, tokenizer, lambda _: card, output)
 
 
-def weights_folder(source: ModelSource, cache: Path, trust_remote_code: bool) -> Path:
+def weights_folder(recipe: Recipe, cache: Path) -> Path:
     """A folder that transformers can load. A checkpoint is exported into the cache to become one."""
+    source = recipe.source
     if source.folder is not None and content_hash(source, cache) != source.content_hash:
         message = f"The base model {source.name} has changed or is gone since the run began. Put it back as it was."
         raise RunError(ErrorCode.MODEL_NOT_FOUND, message)
@@ -72,5 +94,7 @@ def weights_folder(source: ModelSource, cache: Path, trust_remote_code: bool) ->
     exported.mkdir(parents=True, exist_ok=True)
     with FileLock(exported / ".lock"):
         if not (exported / runs.MODEL).exists():
-            export_checkpoint(source.folder, exported, cache, trust_remote_code=trust_remote_code)
+            export_checkpoint(
+                source.folder, exported, cache, trust_remote_code=recipe.options.trust_remote_code, to_train=True
+            )
     return exported / runs.MODEL

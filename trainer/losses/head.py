@@ -15,6 +15,8 @@ STATISTICS = 3
 CORRECT, CROSS_ENTROPY, ENTROPY = range(STATISTICS)
 
 Tensor = torch.Tensor
+# Makes a teacher's logits for a span of the targets.
+TeacherLogits = Callable[[slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class LogitTransform:
 
 
 def score_logits(
-    loss: TokenLoss, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool
+    loss: TokenLoss, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weighted loss, and each target's statistics. On all logits at once, this is the head's plain twin."""
-    values = loss.per_target(logits, targets)
+    values = loss.per_target(logits, targets, *teacher_logits)
     logits = logits.detach()
     rows = [(logits.max(-1).indices == targets).to(values.dtype)]
     if diagnostics:
@@ -51,8 +53,8 @@ class ChunkedHead:
         self.transform = transform
         self.chunk_targets = chunk_targets
 
-        def score(logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool) -> tuple[Tensor, Tensor]:
-            return score_logits(loss, transform(logits), targets, weights, diagnostics)
+        def score(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+            return score_logits(loss, transform(logits), *others)
 
         def differentiate(*arguments: Any) -> Any:
             return torch.func.grad_and_value(score, has_aux=True)(*arguments)
@@ -62,19 +64,28 @@ class ChunkedHead:
         self.differentiate = wrap(differentiate)
 
     def __call__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor, diagnostics: bool
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        diagnostics: bool,
+        teacher: TeacherLogits | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `score_logits`, from the hidden states `[targets, width]` that predict the targets."""
-        if torch.is_grad_enabled():
-            return _HeadFunction.apply(hidden, weight, bias, self, targets, weights, diagnostics)  # type: ignore[no-any-return, no-untyped-call]
-        chunks = [
-            self.score(F.linear(hidden[span], weight, bias), targets[span], weights[span], diagnostics)
-            for span in self.spans(len(targets))
-        ]
-        return _join(chunks)
 
-    def spans(self, targets: int) -> list[slice]:
-        return [slice(start, start + self.chunk_targets) for start in range(0, targets, self.chunk_targets)]
+        def others(span: slice) -> tuple[Any, ...]:
+            return (targets[span], weights[span], diagnostics, *([teacher(span)] if teacher else []))
+
+        if torch.is_grad_enabled():
+            return _HeadFunction.apply(hidden, weight, bias, self, others)  # type: ignore[no-any-return, no-untyped-call]
+        chunks = spans(len(targets), self.chunk_targets)
+        return _join([self.score(F.linear(hidden[span], weight, bias), *others(span)) for span in chunks])
+
+
+def spans(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _join(chunks: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -92,16 +103,14 @@ class _HeadFunction(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: ChunkedHead,
-        targets: Tensor,
-        weights: Tensor,
-        diagnostics: bool,
+        others: Callable[[slice], tuple[Any, ...]],
     ) -> tuple[Tensor, Tensor]:
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = bias_gradient = None
         chunks = []
-        for span in head.spans(len(targets)):
+        for span in spans(len(hidden), head.chunk_targets):
             logits = F.linear(hidden[span], weight, bias)
-            gradient, scored = head.differentiate(logits, targets[span], weights[span], diagnostics)
+            gradient, scored = head.differentiate(logits, *others(span))
             chunks.append(scored)
             torch.mm(gradient, weight, out=hidden_gradient[span])
             if ctx.needs_input_grad[1]:
@@ -122,4 +131,4 @@ class _HeadFunction(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients
         scaled = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
-        return (*scaled, None, None, None, None)
+        return (*scaled, None, None)

@@ -1,6 +1,7 @@
 """LoRA, through peft."""
 
 import logging
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -15,12 +16,18 @@ log = logging.getLogger(__name__)
 _UNTRAINED_DISTANCE = 0.05  # As a share of a typical row's norm.
 
 
+def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """Those that train, but for the head."""
+    head = model.get_output_embeddings()
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    return {name: layer for name, layer in linear.items() if layer is not head and layer.weight.requires_grad}
+
+
 def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int]) -> PeftModel:
     """Adapt `model` in place. The embedding and head rows of `token_ids` train beside the adapter."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}
-    linear = (module for module in names if isinstance(module, torch.nn.Linear | Conv1D) and module is not head)
-    layers = {names[module]: module for module in linear if module.weight.requires_grad}
+    layers = linear_layers(model)
     targets = _targets(options, _adaptable(model, list(layers)))
     token_layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
     if token_ids:
@@ -56,11 +63,13 @@ def _adaptable(model: PreTrainedModel, layers: list[str]) -> list[str]:
 def _targets(options: Lora, layers: list[str]) -> list[str]:
     if options.targets == "all":
         return layers
+    # A factorised layer goes by its old name, and is adapted through its coefficients.
+    known_as = {name: name.removesuffix(".coefficients") for name in layers}
     chosen = []
     for target in options.targets:
-        matches = [name for name in layers if f".{name}".endswith(f".{target}")]
+        matches = [name for name in layers if f".{known_as[name]}".endswith(f".{target}")]
         if not matches:
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in known_as.values()}))
             message = f'adapter.targets names "{target}", which is no linear layer of this model. Choose from: {known}.'
             raise RunError(ErrorCode.INVALID_SPEC, message)
         chosen += matches

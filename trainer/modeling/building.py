@@ -1,5 +1,6 @@
 """Building the model as it is before the first step. The same recipe gives the same weights in every process."""
 
+import copy
 import logging
 import pickle
 from dataclasses import dataclass
@@ -10,13 +11,16 @@ import torch
 from peft import PeftModel
 from pydantic import BaseModel
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.spec import Lora, ModelOptions
+from tuneyard.core.spec import Compression, Lora, ModelOptions
+from tuneyard.models._layers import tie_bases
+from tuneyard.trainer.compression import Method, compression_method
 from tuneyard.trainer.modeling.adapter import add_lora, row_is_untrained
 from tuneyard.trainer.modeling.config import load_config
 from tuneyard.trainer.modeling.source import ModelSource
+from tuneyard.trainer.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class Recipe(BaseModel):
     precision: Precision
     seed: int
     adapter: Lora | None
+    compression: Compression | None
     tokenizer_size: int
     pad_token_id: int | None
     end_token_ids: list[int]
@@ -45,16 +50,17 @@ class BuiltModel:
     model: PreTrainedModel
     peft: PeftModel | None
     grew: bool
+    compression: Method
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
 
 def load_pretrained(
-    folder: Path, options: ModelOptions, dtype: torch.dtype
+    folder: Path, options: ModelOptions, dtype: torch.dtype, *, may_be_quantized: bool = False
 ) -> tuple[PreTrainedModel, dict[str, set[str]]]:
     """The model, and the keys that its files lack or have to spare, which transformers would only warn of."""
-    config = load_config(folder, options)
+    config = load_config(folder, options, may_be_quantized=may_be_quantized)
     # PyTorch's fused attention has no soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     model, report = AutoModelForCausalLM.from_pretrained(
@@ -79,7 +85,16 @@ def describe_keys(keys: dict[str, set[str]]) -> str:
     return "; ".join(f"{len(names)} {kind} weights, such as {min(names)}" for kind, names in keys.items())
 
 
-def build_model(recipe: Recipe, weights_folder: Path) -> BuiltModel:
+def build_skeleton(config: PreTrainedConfig, options: ModelOptions) -> PreTrainedModel:
+    """The model's layers and shapes, without weights."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=options.trust_remote_code)
+    _freeze_other_modalities(model)
+    return model
+
+
+def build_model(recipe: Recipe, weights_folder: Path, calibration: Shelf | None) -> BuiltModel:
+    """`calibration` is None without compression, or where a checkpoint will supply every weight that it changes."""
     name = recipe.source.name
     try:
         model, keys = load_pretrained(weights_folder, recipe.options, DTYPES[recipe.precision])
@@ -100,17 +115,26 @@ def build_model(recipe: Recipe, weights_folder: Path) -> BuiltModel:
     _freeze_other_modalities(model)
     base_stops = stop_token_ids(model.generation_config)
     _settle_generation(model, recipe)
-    if recipe.adapter is None:
-        return BuiltModel(model, None, grew)
-    fresh_tokens = {*recipe.special_token_ids, *range(rows, recipe.tokenizer_size)}
+    compression = compression_method(recipe.compression)
+    compression.transform(model, calibration)
+    tie_bases(model, True)
+    peft = None if recipe.adapter is None else _adapt(model, recipe, recipe.adapter, rows, base_stops)
+    compression.wrap(model)
+    return BuiltModel(model, peft, grew, compression)
+
+
+def _adapt(model: PreTrainedModel, recipe: Recipe, adapter: Lora, base_rows: int, base_stops: list[int]) -> PeftModel:
+    fresh_tokens = {*recipe.special_token_ids, *range(base_rows, recipe.tokenizer_size)}
     # A model that doesn't stop on an end marker, or cannot single it out, was not trained on the template.
     if any(token not in base_stops or row_is_untrained(model, token) for token in recipe.end_token_ids):
         fresh_tokens |= {*recipe.end_token_ids, *recipe.template_token_ids}
     torch.manual_seed(recipe.seed)
-    peft = add_lora(model, recipe.adapter, sorted(fresh_tokens))
-    peft.peft_config["default"].base_model_name_or_path = name
-    peft.peft_config["default"].revision = recipe.source.commit
-    return BuiltModel(model, peft, grew)
+    peft = add_lora(model, adapter, sorted(fresh_tokens))
+    # After compression the adapter fits no published model, and peft must not put it on the original.
+    config, is_original = peft.peft_config["default"], recipe.compression is None
+    config.base_model_name_or_path = recipe.source.name if is_original else ""
+    config.revision = recipe.source.commit if is_original else None
+    return peft
 
 
 @torch.no_grad()

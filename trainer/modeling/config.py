@@ -9,9 +9,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ContextExtension, ModelOptions
+from tuneyard.models._architectures import ARCHITECTURES
 
 
-def load_config(folder: Path, options: ModelOptions) -> PreTrainedConfig:
+def load_config(folder: Path, options: ModelOptions, *, may_be_quantized: bool = False) -> PreTrainedConfig:
     def unsupported(reason: str) -> RunError:
         return RunError(ErrorCode.MODEL_UNSUPPORTED, f"{options.name} {reason}")
 
@@ -28,10 +29,11 @@ def load_config(folder: Path, options: ModelOptions) -> PreTrainedConfig:
         nearest = difflib.get_close_matches(key, config.to_dict(), n=1, cutoff=0)[0]
         message = f"model.arguments.{key} is not a setting of {options.name}; the nearest is {nearest}."
         raise RunError(ErrorCode.INVALID_SPEC, message)
-    has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_factorised = isinstance(config, tuple(each.config_class for each in ARCHITECTURES.values()))
+    has_own_class = is_factorised or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if config.is_encoder_decoder or not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_own_class):
         raise unsupported(f"is a {config.model_type} model. Choose a decoder-only causal language model.")
-    if getattr(config, "quantization_config", None):
+    if getattr(config, "quantization_config", None) and not may_be_quantized:
         raise unsupported("is quantized. Start from its unquantized weights.")
     if options.context is not None:
         _extend_context(config.get_text_config(), options.context)

@@ -1,5 +1,6 @@
 """The module that DeepSpeed drives: a micro-batch in, its share of the step's loss out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.losses import TokenLoss
-from tuneyard.trainer.losses.head import ChunkedHead, LogitTransform, score_logits
+from tuneyard.trainer.losses.head import ChunkedHead, LogitTransform, TeacherLogits, score_logits
 from tuneyard.trainer.modeling.attention import Packing
 from tuneyard.trainer.modeling.experts import router_loss_coefficient
 
@@ -37,6 +38,13 @@ class Output(NamedTuple):
     loss: Tensor
     statistics: Tensor
     router_loss: Tensor
+
+
+class Guidance(NamedTuple):
+    """A teacher's part in a micro-batch."""
+
+    logits: TeacherLogits | None
+    weights: Tensor  # Of the targets, which it may have changed.
 
 
 def blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
@@ -76,30 +84,46 @@ class Head(torch.nn.Module):
         self._read_layer = partial(weight_and_bias, layer)
         self._chunked = chunked
 
-    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, teacher: TeacherLogits | None
+    ) -> tuple[Tensor, Tensor]:
         weight, bias = self._read_layer()
-        return self._chunked(hidden.to(weight.dtype), weight, bias, targets, weights, diagnostics)
+        return self._chunked(hidden.to(weight.dtype), weight, bias, targets, weights, diagnostics, teacher)
+
+
+def compile_blocks(model: PreTrainedModel) -> None:
+    # `forward`, not the module: ZeRO-3's hooks then stay outside the graph. All blocks share one graph.
+    for block in blocks(model):
+        block.forward = torch.compile(block.forward, dynamic=True)
 
 
 class TrainingModule(torch.nn.Module):
     def __init__(
-        self, model: PreTrainedModel, path: ForwardPath, loss: TokenLoss, chunk_targets: int, *, compiled: bool
+        self,
+        model: PreTrainedModel,
+        path: ForwardPath,
+        loss: TokenLoss,
+        chunk_targets: int,
+        *,
+        compiled: bool,
+        guide: Callable[[MicroBatch], Guidance] | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.loss = loss
+        self._guide = guide or (lambda batch: Guidance(None, batch.weights))
         self.router_coefficient = router_loss_coefficient(model)
         self.head = None
         if path.chunked_head:
             chunked = ChunkedHead(loss, logit_transform(model), chunk_targets, compiled=compiled)
             self.head = Head(model.get_output_embeddings(), chunked)
         if compiled:
-            # `forward`, not the module: ZeRO-3's hooks then stay outside the graph. All blocks share one graph.
-            for block in blocks(model):
-                block.forward = torch.compile(block.forward, dynamic=True)
+            compile_blocks(model)
 
     def forward(self, batch: MicroBatch) -> Output:
         diagnostics = self.loss.needs_diagnostics or not self.training
+        # The teacher goes first, so that its activations are gone before the student's pile up.
+        teacher, weights = self._guide(batch)
         inputs = model_inputs(batch)
         routed = bool(self.router_coefficient) and self.training
         if routed:
@@ -107,11 +131,12 @@ class TrainingModule(torch.nn.Module):
         if self.head is None:
             outputs = self.model(**inputs)
             logits = outputs.logits.flatten(0, 1)[batch.positions].float()
-            loss, statistics = score_logits(self.loss, logits, batch.targets, batch.weights, diagnostics)
+            teacher_logits = [teacher(slice(None))] if teacher else []
+            loss, statistics = score_logits(self.loss, logits, batch.targets, weights, diagnostics, *teacher_logits)
         else:
             outputs, hidden = self._hidden_with_router_loss(inputs) if routed else self._hidden(inputs)
             predicting = hidden.flatten(0, 1).index_select(0, batch.positions)
-            loss, statistics = self.head(predicting, batch.targets, batch.weights, diagnostics)
+            loss, statistics = self.head(predicting, batch.targets, weights, diagnostics, teacher)
         router_loss = self.router_coefficient * outputs.aux_loss if routed else torch.zeros_like(loss)
         return Output(loss, statistics, router_loss)
 

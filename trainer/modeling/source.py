@@ -47,7 +47,9 @@ def resolve_source(options: ModelOptions, folder: Path | None, cache: Path, pinn
     if folder is None:
         return ModelSource(name=options.name, commit=_snapshot(options.name, pinned_commit or options.revision).name)
     if options.revision is not None:
-        raise RunError(ErrorCode.INVALID_SPEC, f"model.revision is for hub models, and {options.name} is a folder.")
+        raise RunError(
+            ErrorCode.INVALID_SPEC, f"A revision is for hub models, and {options.name} is a folder. Remove it."
+        )
     if not (folder / "config.json").is_file():
         hint = (
             f"Name its {runs.MODEL}/ folder" if (folder / runs.MODEL).is_dir() else "Name a transformers model's folder"
@@ -125,7 +127,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         message = f"{name} is gated. Accept its terms on the hub, and {token_advice}."
         raise RunError(ErrorCode.MODEL_ACCESS_DENIED, message) from error
     except hub_errors.RevisionNotFoundError as error:
-        message = f"{name} has no such revision. Correct or remove model.revision."
+        message = f"{name} has no such revision. Correct or remove its revision in the spec."
         raise RunError(ErrorCode.MODEL_NOT_FOUND, message) from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise RunError(ErrorCode.MODEL_NOT_FOUND, not_found) from error

@@ -24,15 +24,20 @@ _INTERRUPTED = 130
 
 def _request(spec_path: Path, output: Path) -> RunRequest:
     spec = read_spec(spec_path)
-    locations, model = local_paths(spec, spec_path), spec.model_options.name
-    for name in spec.data_files:
+    locations = local_paths(spec, spec_path)
+
+    def require_found(field: str, name: str) -> None:
         if name not in locations:
-            field = "data.train" if name in spec.data.train_sources else "data.eval"
             raise SpecError.at(field, f"there is no {name}; paths are relative to the spec, in {spec_path.parent}")
-    if parse_job_reference(model):
-        raise SpecError.at("model", "job:<id> needs the service; name the run's model/ or checkpoint folder")
-    if model.startswith(("/", ".", "~")) and model not in locations:
-        raise SpecError.at("model", f"there is no {model}; paths are relative to the spec, in {spec_path.parent}")
+
+    for field, sources in spec.data_sources.items():
+        for name in (source for source in sources if isinstance(source, str)):
+            require_found(field, name)
+    for field, model in spec.models.items():
+        if parse_job_reference(model.name):
+            raise SpecError.at(field, "job:<id> needs the service; name the run's model/ or checkpoint folder")
+        if model.name.startswith(("/", ".", "~")):
+            require_found(field, model.name)
     cache = Settings().cache_settings
     return RunRequest(stage=Stage.TRAIN, spec=spec, output=output.resolve(), locations=locations, cache=cache)
 

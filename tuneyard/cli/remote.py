@@ -1,6 +1,8 @@
 """The commands that talk to a service, at TUNEYARD_URL."""
 
+from functools import reduce
 from itertools import islice
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,14 @@ def _with_uploads(client: Client, spec: Spec, paths: dict[str, Path]) -> dict[st
     def rename(value: Any) -> Any:
         if isinstance(value, list):
             return [rename(item) for item in value]
+        if isinstance(value, dict) and "name" in value:
+            return value | {"name": rename(value["name"])}
         return names.get(value, value) if isinstance(value, str) else value
 
     document = spec.model_dump(mode="json")
-    places = [(document["data"], "train"), (document["data"], "eval")]
-    for section, key in [*places, (document, "model") if isinstance(spec.model, str) else (document["model"], "name")]:
+    for field in [*spec.models, *spec.data_sources]:
+        *parents, key = field.split(".")
+        section = reduce(getitem, parents, document)
         section[key] = rename(section[key])
     return document
 

@@ -13,5 +13,6 @@ spec_argument = click.argument(
 
 def local_paths(spec: Spec, spec_path: Path) -> dict[str, Path]:
     """Those of the spec's names that are files or folders on this machine."""
-    paths = {name: spec_path.parent / Path(name).expanduser() for name in [spec.model_options.name, *spec.data_files]}
+    names = [*(options.name for options in spec.models.values()), *spec.data_files]
+    paths = {name: spec_path.parent / Path(name).expanduser() for name in names}
     return {name: path.resolve() for name, path in paths.items() if path.exists()}

@@ -29,14 +29,15 @@ class Locator:
     def locate(self, spec: Spec) -> dict[str, Path]:
         """The path behind each name in the spec. Hub ids have none, nor has a job that is yet to finish."""
         locations, problems = {}, []
-        if spec.model_options.trust_remote_code and not self.settings.allow_remote_code:
-            message = "is not allowed on this service; the operator can set TUNEYARD_ALLOW_REMOTE_CODE"
-            problems.append(Problem(field="model.trust_remote_code", message=message))
+        for field, options in spec.models.items():
+            if options.trust_remote_code and not self.settings.allow_remote_code:
+                message = "is not allowed on this service; the operator can set TUNEYARD_ALLOW_REMOTE_CODE"
+                problems.append(Problem(field=f"{field}.trust_remote_code", message=message))
         for field, name, is_hub_dataset in _references(spec):
             try:
                 if is_hub_dataset:
                     _require_hub_id(name, "should be a hub id such as org/name")
-                elif (path := self._model(name) if field == "model" else self._data(name)) is not None:
+                elif (path := self._model(name) if field in spec.models else self._data(name)) is not None:
                     locations[name] = path
             except _RefusedError as error:
                 problems.append(Problem(field=field, message=str(error)))
@@ -93,7 +94,8 @@ def _require_hub_id(name: str, message: str) -> None:
 
 
 def _references(spec: Spec) -> Iterator[tuple[str, str, bool]]:
-    yield "model", spec.model_options.name, False
-    for field, sources in (("data.train", spec.data.train_sources), ("data.eval", spec.data.eval_sources)):
+    for field, options in spec.models.items():
+        yield field, options.name, False
+    for field, sources in spec.data_sources.items():
         for source in sources:
             yield (field, source, False) if isinstance(source, str) else (field, source.dataset, True)

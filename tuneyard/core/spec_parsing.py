@@ -112,7 +112,7 @@ def _problem(error: ErrorDetails) -> Problem:
     if error["type"] == "extra_forbidden":
         return _unknown_key(_untagged(location[:-1]), location[-1])
     path = _untagged(location)
-    if key := error.get("ctx", {}).get("key"):
+    if key := "type" if error["type"] == "unknown_type" else error.get("ctx", {}).get("key"):
         path.append(key)
     messages = {"missing": "is required", "model_type": "should be an object"}
     return Problem(field=".".join(path), message=messages.get(error["type"], error["msg"].removeprefix("Input ")))

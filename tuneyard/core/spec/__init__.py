@@ -1,23 +1,30 @@
 """The job spec. It imports without torch, so that the API and the CLI can validate it."""
 
-from tuneyard.core.spec.data import DEFAULT_MAX_LENGTH, Columns, Data, HubDataset
+from tuneyard.core.spec.compression import BasisSharing, Calibration, Compression, Quantize
+from tuneyard.core.spec.data import DEFAULT_MAX_LENGTH, Columns, Data, FromTeacher, HubDataset
 from tuneyard.core.spec.job import Spec
-from tuneyard.core.spec.methods import CrossEntropyLoss, GemLoss, Lora, Weighting
+from tuneyard.core.spec.methods import CrossEntropyLoss, DistillLoss, GemLoss, Lora, Weighting
 from tuneyard.core.spec.model import ContextExtension, ModelOptions
 from tuneyard.core.spec.resources import Resources
 from tuneyard.core.spec.training import EarlyStopping, Training
 
 __all__ = [
     "DEFAULT_MAX_LENGTH",
+    "BasisSharing",
+    "Calibration",
     "Columns",
+    "Compression",
     "ContextExtension",
     "CrossEntropyLoss",
     "Data",
+    "DistillLoss",
     "EarlyStopping",
+    "FromTeacher",
     "GemLoss",
     "HubDataset",
     "Lora",
     "ModelOptions",
+    "Quantize",
     "Resources",
     "Spec",
     "Training",

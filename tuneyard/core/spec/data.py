@@ -41,6 +41,18 @@ class Columns(Section):
     text: Name | None = None
 
 
+class FromTeacher(Section):
+    """Train on what the teacher writes. The rows supply only the prompts."""
+
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**24)] = 1024
+    """`data.max_length` limits the prompt and its continuation together."""
+    temperature: Annotated[float, Field(ge=0)] = 0.7
+    """0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    prompt_characters: Count = 128
+    """How much of a plain text's beginning is its prompt."""
+
+
 class Data(Section):
     train: DataSources
     """An uploaded file's id, a file, a folder or a hub dataset, or a list of them."""
@@ -69,6 +81,7 @@ class Data(Section):
     """The encoding of files without a byte-order mark, such as `cp1251`. Null detects UTF-8, UTF-16, Windows-1252."""
     skip_invalid_rows: bool = False
     """Report broken rows and go on without them. Otherwise they stop the job before training."""
+    from_teacher: FromTeacher | None = None
 
     @field_validator("encoding")
     @classmethod
@@ -80,25 +93,27 @@ class Data(Section):
         return encoding
 
     @model_validator(mode="after")
-    def _one_held_out_set(self) -> Self:
+    def _check_combination(self) -> Self:
+        if self.from_teacher is not None and self.text_mode == "blocks":
+            refuse('needs one prompt per row, which text_mode "blocks" joins; remove one of them', key="from_teacher")
         if self.eval is not None and self.eval_fraction:
             refuse("cannot be combined with data.eval; keep one of them", key="eval_fraction")
         return self
 
     @property
     def train_sources(self) -> list[str | HubDataset]:
-        return _listed(self.train)
+        return listed(self.train)
 
     @property
     def eval_sources(self) -> list[str | HubDataset]:
-        return _listed(self.eval)
+        return listed(self.eval)
 
     @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.eval_fraction > 0
 
 
-def _listed(sources: str | HubDataset | list[str | HubDataset] | None) -> list[str | HubDataset]:
+def listed(sources: str | HubDataset | list[str | HubDataset] | None) -> list[str | HubDataset]:
     if sources is None:
         return []
     return sources if isinstance(sources, list) else [sources]

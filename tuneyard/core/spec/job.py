@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from tuneyard.core.spec.data import Data
-from tuneyard.core.spec.methods import CrossEntropyLoss, Lora, Loss
-from tuneyard.core.spec.model import Model, ModelOptions
+from tuneyard.core.spec.compression import Compression, Quantize
+from tuneyard.core.spec.data import Data, HubDataset, listed
+from tuneyard.core.spec.methods import CrossEntropyLoss, DistillLoss, Lora, Loss
+from tuneyard.core.spec.model import Model, ModelOptions, as_options
 from tuneyard.core.spec.resources import Resources
 from tuneyard.core.spec.training import Checkpointing, Evaluation, Training
 from tuneyard.core.spec.types import Name, Section, one_of, refuse
@@ -23,7 +24,7 @@ class Spec(Section):
     batching: Literal["pack", "pad", "sort"] = "pack"
     """`pack` and `pad` give the same result. `sort` makes each step of examples of similar length."""
     adapter: Lora | None = None
-    compression: Annotated[None, one_of("null: compression is not available in this release")] = None
+    compression: Compression | None = None
     training: Training = Training()
     checkpoint: Checkpointing = Checkpointing()
     evaluation: Evaluation = Evaluation()
@@ -52,16 +53,52 @@ class Spec(Section):
             refuse('"sort" reorders examples, but data.shuffle is false; change one of them', key="batching")
         return self
 
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        if isinstance(self.loss, DistillLoss) and self.loss.teacher is None and self.compression is None:
+            refuse(
+                "is null and there is no compression, so the model would be its own teacher and learn nothing; "
+                "name a teacher, or set compression",
+                key="loss.teacher",
+            )
+        if isinstance(self.compression, Quantize) and self.adapter is not None and self.adapter.dropout:
+            refuse(
+                "cannot be combined with quantization, which rounds the adapter and its layer as one weight; use 0",
+                key="adapter.dropout",
+            )
+        if self.compression and not self.compression.calibrates and self.compression.calibration.data is not None:
+            refuse("would not be used, since compression.clip is false; remove it", key="compression.calibration.data")
+        if self.data.from_teacher is not None and self.data.eval_fraction and self.evaluation.stride:
+            refuse("needs running text, not the teacher's samples; give that as data.eval", key="evaluation.stride")
+        return self
+
     @property
     def model_options(self) -> ModelOptions:
-        return ModelOptions(name=self.model) if isinstance(self.model, str) else self.model
+        return as_options(self.model)
+
+    @property
+    def teacher_options(self) -> ModelOptions | None:
+        """A teacher other than the job's own model."""
+        teacher = self.loss.teacher if isinstance(self.loss, DistillLoss) else None
+        return None if teacher is None else as_options(teacher)
 
     @property
     def models(self) -> dict[str, ModelOptions]:
         """Every model that the job loads, by the key that names it."""
-        return {"model": self.model_options}
+        teacher = self.teacher_options
+        return {"model": self.model_options} | ({"loss.teacher": teacher} if teacher else {})
+
+    @property
+    def data_sources(self) -> dict[str, list[str | HubDataset]]:
+        """All data that the job reads, by the key that names it."""
+        sources = {
+            "data.train": self.data.train_sources,
+            "data.eval": self.data.eval_sources,
+            "compression.calibration.data": listed(self.compression.calibration.data if self.compression else None),
+        }
+        return {key: named for key, named in sources.items() if named}
 
     @property
     def data_files(self) -> list[str]:
         """The files and folders that the spec names, as it spells them."""
-        return [source for source in self.data.train_sources + self.data.eval_sources if isinstance(source, str)]
+        return [source for named in self.data_sources.values() for source in named if isinstance(source, str)]

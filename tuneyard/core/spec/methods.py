@@ -1,10 +1,11 @@
 """The loss and the adapter."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Discriminator, Field, Tag
+from pydantic import Field, Tag, model_validator
 
-from tuneyard.core.spec.types import Name, Section, one_of
+from tuneyard.core.spec.model import Model, ModelOptions
+from tuneyard.core.spec.types import Auto, Name, Section, by_type, one_of, refuse
 
 Weighting = Literal["token", "sequence", "sequence_sum"]
 
@@ -23,24 +24,42 @@ class GemLoss(Section):
     h: Literal["logsigmoid", "linear"] = "logsigmoid"
 
 
-def _loss_tag(value: Any) -> str:
-    if isinstance(value, BaseModel):
-        value = value.model_dump()
-    return f"<{value.get('type', 'cross_entropy')}>" if isinstance(value, dict) else "<cross_entropy>"
+class DistillLoss(Section):
+    published_rate: ClassVar[float] = 8e-6
+
+    type: Literal["distill"] = "distill"
+    weighting: Weighting = "sequence_sum"
+    divergence: Literal["cakld", "forward", "reverse", "jsd", "tlsd"] = "cakld"
+    teacher: Model | None = None
+    """Any model with the same tokenizer. Null is the job's model before compression."""
+    gamma: Annotated[Auto | Annotated[float, Field(ge=0, le=1)], one_of('"auto" or a number from 0 to 1')] = "auto"
+    """CAKLD's share of reverse KL. `auto` is the teacher's mean confidence on the training data."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.divergence == "tlsd" and self.weighting != "sequence_sum":
+            refuse(
+                "cannot be changed with tlsd, whose own weights already make each example count the same; remove it",
+                key="weighting",
+            )
+        if self.divergence != "cakld" and self.gamma != "auto":
+            refuse('applies only to the divergence "cakld"; remove it', key="gamma")
+        if isinstance(self.teacher, ModelOptions) and self.teacher.special_tokens:
+            refuse("are shared with the student; list them in model.special_tokens", key="teacher.special_tokens")
+        return self
 
 
 Loss = Annotated[
-    Annotated[CrossEntropyLoss, Tag("<cross_entropy>")] | Annotated[GemLoss, Tag("<gem>")],
-    Discriminator(
-        _loss_tag,
-        custom_error_type="refused",
-        custom_error_message='should be "cross_entropy" or "gem"; no other loss is available in this release',
-        custom_error_context={"key": "type"},
-    ),
+    Annotated[CrossEntropyLoss, Tag("<cross_entropy>")]
+    | Annotated[GemLoss, Tag("<gem>")]
+    | Annotated[DistillLoss, Tag("<distill>")],
+    by_type('"cross_entropy", "gem" or "distill"', default="cross_entropy"),
 ]
 
 
 class Lora(Section):
+    published_rate: ClassVar[float] = 1e-4
+
     type: Literal["lora"] = "lora"
     rank: Annotated[int, Field(ge=1, le=4096)] = 8
     alpha: Annotated[float, Field(gt=0)] = 32

@@ -49,3 +49,7 @@ Model = Annotated[
     Annotated[Reference, Tag("<text>")] | Annotated[ModelOptions, Tag("<object>")],
     Discriminator(json_kind, custom_error_type="model", custom_error_message="should be a name or an object"),
 ]
+
+
+def as_options(model: str | ModelOptions) -> ModelOptions:
+    return ModelOptions(name=model) if isinstance(model, str) else model

@@ -16,7 +16,7 @@ class Training(Section):
     batch_size: Count = 32
     """Examples per optimizer step, over all ranks."""
     learning_rate: Annotated[Auto | Annotated[float, Field(gt=0)], one_of('"auto" or a number above 0')] = "auto"
-    """`auto` is 2e-5, or 1e-4 with LoRA, and a fifth of that with Lion."""
+    """`auto` is the published rate of the adapter, compression or loss, else 2e-5; a fifth of it with Lion."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
     optimizer: Literal["adamw", "lion"] = "adamw"
@@ -47,7 +47,7 @@ class Checkpointing(Section):
     keep: Count = 2
     """How many of the newest stay. With `export: "best"` the best one stays too."""
     export: Literal["last", "best"] = "last"
-    """`best` is the evaluated step with the lowest `eval_loss`."""
+    """`best` is the evaluated step with the lowest `eval_loss`, or `eval_objective` when distilling."""
 
 
 class Sampling(Section):

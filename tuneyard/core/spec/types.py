@@ -6,6 +6,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Discriminator,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -52,6 +53,17 @@ def json_kind(value: Any) -> str:
     if isinstance(value, dict | BaseModel):
         return "<object>"
     return "<list>" if isinstance(value, list) else "<text>"
+
+
+def by_type(expected: str, *, default: str | None = None) -> Discriminator:
+    """Choose a union's member by its `type` key."""
+
+    def tag(value: Any) -> str:
+        if isinstance(value, BaseModel):
+            value = value.model_dump()
+        return f"<{value.get('type', default) if isinstance(value, dict) else default}>"
+
+    return Discriminator(tag, custom_error_type="unknown_type", custom_error_message=f"should be {expected}")
 
 
 def _check_reference(name: str) -> str:

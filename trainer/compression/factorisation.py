@@ -1,0 +1,50 @@
+"""The mathematics of Basis Sharing (arXiv 2410.03765), in float64.
+
+A group's weights lie side by side as W, `[inputs, layers * outputs]`. It becomes `basis @ coefficients`.
+"""
+
+from fractions import Fraction
+
+import torch
+
+Tensor = torch.Tensor
+
+_SMALLEST_EIGENVALUE = 7e-6
+# Below this share of the largest, an eigenvalue is the rounding error of the float32 products behind a Gram matrix.
+_NOISE = 1e-7
+
+
+def rank_for(inputs: int, outputs: int, layers: int, reduction: float) -> int:
+    """The largest rank that removes at least `reduction` of the parameters. In floats it can come out one too low."""
+    return inputs * outputs * layers * (1 - Fraction(str(reduction))) // (inputs + layers * outputs)
+
+
+def factorise(weights: Tensor, gram: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The basis and coefficients of that rank whose outputs are nearest to W's, on inputs with this X'X."""
+    _, _, directions = torch.linalg.svd(_whitening(gram) @ weights, full_matrices=False)
+    coefficients = directions[:rank]
+    # Signs are arbitrary and differ between devices, but an adapter's training depends on them.
+    coefficients = coefficients * coefficients.gather(1, coefficients.abs().argmax(1, keepdim=True)).sign()
+    # With SW = UDV', the published basis is inverse(S) U D, which is W V and needs no inverse.
+    return weights @ coefficients.T, coefficients
+
+
+def _whitening(gram: Tensor) -> Tensor:
+    """An upper triangle S with S'S = `gram`, whose diagonal is raised if need be."""
+    factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    if failed:
+        eigenvalues = torch.linalg.eigvalsh(gram)
+        # The second floor is for inputs so large that float64 cannot add the first.
+        floor = max(_SMALLEST_EIGENVALUE, 1e-13 * float(eigenvalues[-1]))
+        identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+        factor = torch.linalg.cholesky(gram + (floor - eigenvalues[0]) * identity, upper=True)
+    return factor  # type: ignore[no-any-return]
+
+
+def refit(weights: Tensor, gram: Tensor, basis: Tensor, coefficients: Tensor) -> Tensor:
+    """The least-squares coefficients for inputs with this X'X. Where those say nothing, the old ones stay."""
+    # Columns are scaled alike first, so that a weak direction is not taken for noise.
+    norms = ((gram @ basis) * basis).sum(0).sqrt().clamp_min(torch.finfo(gram.dtype).tiny)
+    projected = (basis / norms).T @ gram
+    inverse = torch.linalg.pinv(projected @ (basis / norms), rtol=_NOISE, hermitian=True)
+    return coefficients + inverse @ projected @ (weights - basis @ coefficients) / norms[:, None]  # type: ignore[no-any-return]

@@ -1,0 +1,40 @@
+"""What a compression method can do to a run, in the order in which it is asked."""
+
+from pathlib import Path
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tuneyard.trainer.compression.calibration import Calibrator
+from tuneyard.trainer.shelf import Shelf
+
+
+class Method:
+    """As it stands, this is no compression."""
+
+    def describe(self, skeleton: PreTrainedModel) -> list[str]:
+        """What will be done to a model, given without weights. Raises `RunError` if it cannot be done."""
+        return []
+
+    def calibrate(self, calibrator: Calibrator) -> None:
+        """Study the original, and put on the calibrator's shelf what `transform` needs. The model is used up."""
+
+    def transform(self, model: PreTrainedModel, shelf: Shelf | None) -> None:
+        """Turn the original into what trains. Without a shelf, a checkpoint is about to supply every weight."""
+
+    def wrap(self, model: PreTrainedModel) -> None:
+        """Add what acts on a layer and its adapter together."""
+
+    def config(self, model: PreTrainedModel) -> PreTrainedConfig:
+        """What a later job that starts from a checkpoint will be given."""
+        return model.config
+
+    def unwrap(self, model: PreTrainedModel) -> None:
+        """Undo `wrap`, so that the adapter can be saved and merged."""
+
+    def for_further_training(self, model: PreTrainedModel) -> "Method":
+        """The method that exports a checkpoint when it is the start of a later job."""
+        return self
+
+    def save(self, model: PreTrainedModel, folder: Path) -> None:
+        """Write the export, and leave `model` with the weights that loading it must give."""
+        model.save_pretrained(folder)

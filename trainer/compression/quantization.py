@@ -1,0 +1,143 @@
+"""BitDistiller's quantization as a compression method: clip, train through the quantizer, and pack."""
+
+import logging
+import math
+import re
+from pathlib import Path
+
+import torch
+from peft.tuners.lora import LoraLayer
+from transformers import PreTrainedModel
+
+from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.spec import Quantize
+from tuneyard.models._layers import weight_matrix
+from tuneyard.trainer.compression.calibration import Calibrator, Walk, Watch
+from tuneyard.trainer.compression.clipping import clip, search_bounds
+from tuneyard.trainer.compression.method import Method
+from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
+from tuneyard.trainer.compression.quantizers import QUANTIZERS, IntegerQuantizer, quantize
+from tuneyard.trainer.modeling.adapter import linear_layers
+from tuneyard.trainer.modeling.forward import blocks
+from tuneyard.trainer.shelf import Shelf
+
+log = logging.getLogger(__name__)
+
+# Their outputs meet in a product, so a layer's own error says little about the harm that clipping does.
+_QUERY_OR_KEY = re.compile(r"(^|\.)(q_\w+|k_\w+|w[qk]|c_attn|\w*(qkv|query|key)\w*)$", re.IGNORECASE)
+# A model is refused if more than this share of its blocks would stay as it is.
+_MOST_LEFT_OUT = 0.5
+
+
+class Quantization(Method):
+    """An instance serves one model."""
+
+    def __init__(self, options: Quantize) -> None:
+        self._options = options
+        self._quantizer = QUANTIZERS[options.format]
+        self._names: list[str] = []
+
+    def describe(self, skeleton: PreTrainedModel) -> list[str]:
+        options, layers = self._options, linear_layers(skeleton)
+        if hasattr(skeleton.config, "basis_sharing"):
+            message = "A Basis Sharing model cannot be quantized, as its bases would stay whole. Quantize the original."
+            raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
+        weights = sum(layer.weight.numel() for layer in layers.values())
+        in_blocks = sum(each.numel() for block in blocks(skeleton) for each in block.parameters() if each.requires_grad)
+        if weights < (1 - _MOST_LEFT_OUT) * in_blocks:
+            raise RunError(
+                ErrorCode.MODEL_UNSUPPORTED,
+                f"This {skeleton.config.model_type} model cannot be quantized: only {weights / in_blocks:.0%} of its "
+                "blocks' weights are in linear layers, as with experts that are stored as one tensor. "
+                "Choose a dense model.",
+            )
+        self._require_whole_groups({name: weight_matrix(layer).shape[1] for name, layer in layers.items()})
+        grouping = "whole rows" if options.group_size == -1 else f"groups of {options.group_size}"
+        lines = [f"Quantizing {len(layers)} layers, with {weights:,} weights, to {options.format} in {grouping}."]
+        if reason := self._why_unpacked(layers):
+            lines.append(f"The export will hold the rounded values at full size: {reason}.")
+        return lines
+
+    def _require_whole_groups(self, widths: dict[str, int]) -> None:
+        size = self._options.group_size
+        if misfit := next((name for name, width in widths.items() if width % size), None):
+            common = math.gcd(*widths.values())
+            fitting = sorted(
+                (each for each in range(2, common + 1) if common % each == 0), key=lambda each: abs(each - size)
+            )
+            sizes = ", ".join(map(str, sorted(fitting[:6])))
+            raise RunError(
+                ErrorCode.INVALID_SPEC,
+                f"compression.group_size is {size}, which does not divide the {widths[misfit]} inputs of {misfit}. "
+                f"Use {f'one of {sizes}, which divide every layer, or ' if sizes else ''}-1 for whole rows.",
+            )
+
+    def _why_unpacked(self, layers: dict[str, torch.nn.Module]) -> str | None:
+        if not isinstance(self._quantizer, IntegerQuantizer):
+            return "no runtime reads packed NF3, and int3 is the packed 3-bit format"
+        if not all(isinstance(layer, torch.nn.Linear) for layer in layers.values()):
+            return "compressed-tensors cannot pack the transposed layers of GPT-2's family"
+        return None
+
+    def _clipped_by_block(self, model: PreTrainedModel) -> list[dict[str, torch.nn.Module]]:
+        names = {layer: name for name, layer in linear_layers(model).items() if not _QUERY_OR_KEY.search(name)}
+        return [{names[layer]: layer for layer in block.modules() if layer in names} for block in blocks(model)]
+
+    def calibrate(self, calibrator: Calibrator) -> None:
+        walk, finished = Walk(calibrator), calibrator.finished()
+        for index, layers in enumerate(self._clipped_by_block(calibrator.model)):
+            watches = {name: self._watch(layer) for name, layer in layers.items() if name not in finished}
+            grams = walk.measure(index + 1, watches) if watches else {}
+            for name in calibrator.my_share(list(grams)):
+                low, high = search_bounds(weight_matrix(layers[name]), grams[name], self._quantizer, walk.report)
+                calibrator.shelf.put(name, {"low": low, "high": high})
+
+    def _watch(self, layer: torch.nn.Module) -> Watch:
+        inputs, size = weight_matrix(layer).shape[1], self._options.group_size
+        return Watch([layer], inputs, inputs if size == -1 else size)
+
+    def transform(self, model: PreTrainedModel, shelf: Shelf | None) -> None:
+        self._names = list(linear_layers(model))
+        if shelf is not None and self._options.clip:
+            for layers in self._clipped_by_block(model):
+                for name, layer in layers.items():
+                    clip(weight_matrix(layer), **shelf.get(name))
+
+    def wrap(self, model: PreTrainedModel) -> None:
+        dtype = model.dtype
+        for name in self._names:
+            layer = model.get_submodule(name)
+            if isinstance(layer, LoraLayer):
+                # peft keeps adapters in fp32, but the engine does not, and the export must round the sum that it did.
+                layer.to(dtype)
+            model.set_submodule(name, QuantizedLayer(layer, self._quantizer, self._options.group_size))
+
+    def unwrap(self, model: PreTrainedModel) -> None:
+        for name in self._names:
+            model.set_submodule(name, model.get_submodule(name).layer)
+
+    def for_further_training(self, model: PreTrainedModel) -> Method:
+        log.warning(
+            "Starting from a quantized run's weights as they were before rounding. To go on with that run's model, "
+            "use its compression with clip: false."
+        )
+        self.unwrap(model)
+        return Method()
+
+    @torch.no_grad()
+    def save(self, model: PreTrainedModel, folder: Path) -> None:
+        layers, size = {name: model.get_submodule(name) for name in self._names}, self._options.group_size
+        tensors = model.state_dict()
+        if isinstance(self._quantizer, IntegerQuantizer) and not self._why_unpacked(layers):
+            # Imported late, as it takes a second that only this export needs to spend.
+            from tuneyard.trainer.compression.packing import pack, quantization_config
+
+            for name in layers:
+                packed = pack(tensors.pop(f"{name}.weight"), self._quantizer, size)
+                tensors |= {f"{name}.{part}": tensor for part, tensor in packed.items()}
+            others = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+            unquantized = [name for name in others if name not in layers]
+            model.config.quantization_config = quantization_config(self._quantizer.bits, size, unquantized)
+        for weight in map(weight_matrix, layers.values()):
+            weight.copy_(quantize(weight, self._quantizer, size, training=False))
+        model.save_pretrained(folder, state_dict=tensors)

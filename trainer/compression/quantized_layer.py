@@ -1,0 +1,84 @@
+"""A linear layer that trains through its quantizer."""
+
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
+from transformers.pytorch_utils import Conv1D
+
+from tuneyard.trainer.compression.quantizers import Groups, Quantizer, quantize
+
+Tensor = torch.Tensor
+
+
+class QuantizedLayer(torch.nn.Module):
+    """Computes with Q(W), or with Q(W + BA) if `layer` has an adapter."""
+
+    def __init__(self, layer: torch.nn.Module, quantizer: Quantizer, group_size: int) -> None:
+        super().__init__()
+        self.layer: Any = layer
+        self._quantizer = quantizer
+        self._group_size = group_size
+        self._is_adapted = isinstance(layer, LoraLayer)
+        self._is_transposed = isinstance(self._base, Conv1D)
+        self._held: Tensor | None = None
+        self.training = layer.training
+
+    @property
+    def _base(self) -> Any:
+        return self.layer.base_layer if self._is_adapted else self.layer
+
+    def _unrounded(self) -> Tensor:
+        weight: Tensor = self._base.weight
+        if self._is_adapted:
+            weight = weight + self.layer.get_delta_weight("default")
+        return weight.T if self._is_transposed else weight
+
+    def _round(self, weight: Tensor) -> Tensor:
+        return quantize(weight, self._quantizer, self._group_size, training=self.training)
+
+    @torch.no_grad()
+    def hold(self) -> None:
+        """Round now, for all passes until the next call. The caller must call again whenever the weights change."""
+        self._held = self._round(self._unrounded())
+
+    def train(self, mode: bool = True) -> Self:
+        has_changed = mode != self.training
+        super().train(mode)
+        if has_changed and self._held is not None:
+            self.hold()
+        return self
+
+    @property
+    def weight(self) -> Tensor:
+        """The rounded weight, laid out as the layer stores its own. Some models read it and never call the layer."""
+        rounded = self._held
+        if rounded is None or torch.is_grad_enabled():
+            weight = self._unrounded()
+            rounded = self._round(weight) if rounded is None else rounded
+            rounded = _Rounding.apply(weight, rounded, self._quantizer, self._group_size)  # type: ignore[no-untyped-call]
+        return rounded.T if self._is_transposed else rounded
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._base.bias  # type: ignore[no-any-return]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.weight.T if self._is_transposed else self.weight, self.bias)
+
+
+class _Rounding(torch.autograd.Function):
+    """Gives a rounded weight its gradient. Autograd would keep several more tensors of the weight's size."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rounded: Tensor, quantizer: Quantizer, group_size: int) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.quantizer, ctx.group_size = quantizer, group_size
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        groups = Groups.of(ctx.saved_tensors[0], ctx.group_size)
+        gradient = ctx.quantizer.gradient(groups, upstream.to(groups.values.dtype).reshape_as(groups.values))
+        return gradient.flatten(-2).to(upstream.dtype), None, None, None

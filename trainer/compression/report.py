@@ -1,0 +1,58 @@
+"""`compression_report.json`: what compression saved, and what it cost."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tuneyard.core.runs import Scores
+from tuneyard.core.spec import Compression
+
+
+class Size(BaseModel):
+    parameters: int
+    bytes: int
+
+
+class Measurement(Size):
+    eval_loss: float
+    eval_perplexity: float
+    eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    @classmethod
+    def of(cls, size: Size, scores: Scores) -> Self:
+        return cls(**size.model_dump(), **scores.model_dump(include=set(cls.model_fields)))
+
+
+class CompressionReport(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    format_version: Literal[1] = 1
+    compression: Compression
+    scored_on: Literal["evaluation_data", "training_sample"]
+    exported_step: int
+    original: Measurement
+    compressed: Measurement
+    """Before the first step."""
+    trained: Measurement
+    """The export. With no steps it is the same as `compressed`."""
+    notes: list[str]
+
+    def table(self) -> list[str]:
+        """In Markdown, which reads as well in a log."""
+        lines = ["| Model | Parameters | Bytes on disk | Loss | Perplexity |", "|---|---|---|---|---|"]
+        stages = {"Original": self.original, "Compressed": self.compressed, "Trained": self.trained}
+        for title, stage in list(stages.items())[: 3 if self.exported_step else 2]:
+            size = f"{stage.parameters:,} | {stage.bytes:,}"
+            lines.append(f"| {title} | {size} | {stage.eval_loss:.4f} | {stage.eval_perplexity:.3f} |")
+        return lines
+
+
+def weight_bytes(folder: Path) -> int:
+    """The size of the weight files that transformers would load from a model's folder."""
+    sizes: Counter[str] = Counter()
+    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+        for path in folder.glob(pattern):
+            sizes[path.suffix] += path.stat().st_size
+    return sizes[".safetensors"] or sizes[".bin"]

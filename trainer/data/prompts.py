@@ -1,0 +1,54 @@
+"""Rows as prompts for a teacher.
+
+Each becomes an example of the prompt and one stand-in token, whose place the teacher's continuation will take.
+"""
+
+from itertools import dropwhile
+
+import numpy as np
+
+from tuneyard.core.spec import Spec
+from tuneyard.trainer.data.chunks import Chunk
+from tuneyard.trainer.data.encoding import Outcome, RowEncoder
+from tuneyard.trainer.data.records import IGNORE_INDEX, Chat, Ids, Remark, Tokens, UnusableRowError
+from tuneyard.trainer.data.shapes import Shapes
+from tuneyard.trainer.data.text_encoder import Span, TextEncoder
+
+_STAND_IN = {"role": "assistant", "content": "Answer"}
+
+
+class PromptEncoder(RowEncoder):
+    def __init__(self, spec: Spec, encoder: TextEncoder, max_length: int, vocab_size: int) -> None:
+        assert spec.data.from_teacher is not None
+        super().__init__(spec, encoder, max_length, vocab_size)
+        self.shapes = Shapes(spec.data.columns, vocab_size, needs_response=False)
+        self._characters = spec.data.from_teacher.prompt_characters
+
+    def _encode_texts(self, texts: list[tuple[Outcome, str]]) -> None:
+        beginnings = [text[: self._characters].rstrip() for _, text in texts]
+        for (outcome, _), text, ids in zip(texts, beginnings, self.encoder.encode(beginnings), strict=True):
+            framed = self.framed(ids, Chunk(text, "", first=True, last=False))
+            self._finish_prompt(outcome, framed, {self.encoder.end_id}, is_trained=True)
+
+    def _with_targets(self, chat: Chat, remarks: list[Remark]) -> Chat:
+        asked = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat.messages)))[::-1]
+        if not any(message["content"].strip() for message in asked if message["role"] != "system"):
+            raise UnusableRowError("empty", "the prompt is empty")
+        return Chat([*asked, _STAND_IN], [False] * len(asked) + [True], chat.tools)
+
+    def _finish_chat(self, outcome: Outcome, ids: Ids, spans: list[Span]) -> None:
+        self._finish_prompt(outcome, ids[: spans[-1][0]], self._stop_ids, is_trained=self._train_on_all)
+
+    def _finish_tokens(self, outcome: Outcome, row: Tokens) -> None:
+        """The prompt is what the labels leave out at the start, or else the whole row."""
+        first_target = int(np.argmax(row.labels[1:] != IGNORE_INDEX)) + 1 if len(row.labels) > 1 else 1
+        prompt = row.input_ids[:first_target] if first_target > 1 else row.input_ids
+        self._finish_prompt(outcome, prompt, {self.encoder.end_id}, is_trained=self._train_on_all)
+
+    def _finish_prompt(self, outcome: Outcome, prompt: Ids, end_ids: set[int], *, is_trained: bool) -> None:
+        ids = np.append(prompt, np.int32(self.encoder.end_id))
+        labels = ids.copy()
+        if not is_trained or len(ids) > self.max_length:
+            labels[:-1] = IGNORE_INDEX
+        self._finish(outcome, Tokens(ids, labels), set())
+        outcome.end_ids = set(end_ids)

@@ -1,0 +1,1 @@
+"""The teacher: choosing it, reading its predictions, and having it write training data."""

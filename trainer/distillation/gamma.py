@@ -1,0 +1,34 @@
+"""CAKLD's coefficient: how sure the teacher is of the training data."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tuneyard.core.spec import Training
+from tuneyard.trainer.batching.loader import Loader
+from tuneyard.trainer.data import Examples
+from tuneyard.trainer.distillation.teacher import Teacher
+from tuneyard.trainer.ranks import Ranks
+
+_BATCHES = 10
+
+
+def estimate_gamma(
+    teacher: Teacher,
+    loader: Loader,
+    examples: Examples,
+    training: Training,
+    ranks: Ranks,
+    progress: Callable[[float], None],
+) -> float:
+    """The mean, over ten random batches, of its mean top probability. Collective."""
+    chosen = examples.sample(_BATCHES * training.batch_size, training.seed)
+    batches = [chosen[start : start + training.batch_size] for start in range(0, len(chosen), training.batch_size)]
+    total = torch.zeros((), dtype=torch.float64, device=ranks.device)
+    for number, indices in enumerate(batches):
+        for batch in loader.micro_batches(examples, indices, np.ones(len(indices))):
+            progress(number / len(batches))
+            if batch.weights.any():  # Not an idle rank's dummy.
+                total += teacher.confidence(batch.to(ranks.device)) / int(examples.lengths[indices].sum())
+    return float(ranks.sum(total)) / len(batches)

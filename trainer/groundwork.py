@@ -1,0 +1,128 @@
+"""The slow work before the first step: the teacher's data, the original's scores, and calibration.
+
+Its results go under `groundwork/` piece by piece, so that a resumed run does only what is missing.
+"""
+
+import gc
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from tuneyard.core import runs
+from tuneyard.core.runs import Phase
+from tuneyard.trainer.compression import compression_method
+from tuneyard.trainer.compression.calibration import Calibrator
+from tuneyard.trainer.compression.report import Measurement, Size, weight_bytes
+from tuneyard.trainer.data import Examples
+from tuneyard.trainer.distillation.teacher_data import TeacherData
+from tuneyard.trainer.evaluation import evaluate_model
+from tuneyard.trainer.export.writing import weights_folder
+from tuneyard.trainer.modeling.adapter import linear_layers
+from tuneyard.trainer.modeling.building import Recipe, build_model
+from tuneyard.trainer.preparation import PreparedRun
+from tuneyard.trainer.ranks import Ranks
+from tuneyard.trainer.reporting import Reporter
+from tuneyard.trainer.shelf import Shelf
+
+log = logging.getLogger(__name__)
+
+_SCORED_SAMPLE = 64
+
+
+def scored_examples(run: PreparedRun) -> Examples:
+    """What the compression report is measured on: the evaluation data, or else some training examples."""
+    train = run.data.train
+    return (
+        train.subset(train.sample(_SCORED_SAMPLE, run.spec.training.seed)) if run.data.eval is None else run.data.eval
+    )
+
+
+@dataclass(frozen=True)
+class Groundwork:
+    recipe: Recipe
+    output: Path
+    cache: Path
+    ranks: Ranks
+    reporter: Reporter
+
+    @property
+    def notes(self) -> Shelf:
+        return Shelf(self.output / runs.GROUNDWORK)
+
+    @property
+    def calibration(self) -> Shelf:
+        return Shelf(self.output / runs.GROUNDWORK / "calibration")
+
+    def progress(self, phase: Phase, fraction: float) -> None:
+        self.reporter.advance(phase, phase_fraction=fraction)
+
+    def load_teacher(self, run: PreparedRun) -> PreTrainedModel:
+        """On the host. It is the job's own model, as it was before compression, unless the spec names another."""
+        recipe = self._original
+        if run.resolved.teacher is not None:
+            recipe = recipe.model_copy(update={"source": run.resolved.teacher, "options": run.spec.teacher_options})
+        return self._load(recipe).requires_grad_(False)
+
+    @property
+    def _original(self) -> Recipe:
+        return self.recipe.model_copy(update={"adapter": None, "compression": None})
+
+    def _load(self, recipe: Recipe) -> PreTrainedModel:
+        return build_model(recipe, weights_folder(recipe, self.cache), None).model.eval()
+
+    def lay(self, run: PreparedRun) -> PreparedRun:
+        """Do what is missing, and return the run with its final data. Collective."""
+        if run.spec.data.from_teacher is not None:
+            data = TeacherData(run, self.output, self.ranks)
+            run = data.complete(
+                lambda: self.load_teacher(run).to(self.ranks.device), partial(self.progress, Phase.GENERATING)
+            )
+        if run.spec.compression is not None:
+            if self.ranks.from_main(lambda: self.notes.get_note("original") is None):
+                self._measure_original(run)
+            if run.spec.compression.calibrates and not self.ranks.from_main(self._is_calibrated):
+                self._calibrate(run)
+        gc.collect()
+        torch.cuda.empty_cache()
+        return run
+
+    def original(self) -> Measurement:
+        return Measurement.model_validate(self.notes.get_note("original"))
+
+    def _measure_original(self, run: PreparedRun) -> None:
+        model = self._load(self._original)
+        progress = partial(self.progress, Phase.EVALUATING)
+        scores = evaluate_model(model, scored_examples(run), run.spec, self.ranks, progress)
+        size = Size(parameters=model.num_parameters(), bytes=weight_bytes(weights_folder(self._original, self.cache)))
+        if self.ranks.is_main:
+            self.notes.put_note("original", Measurement.of(size, scores).model_dump())
+        log.info("Before compression: loss %.4f  perplexity %.3f", scores.eval_loss, scores.eval_perplexity)
+
+    def _is_calibrated(self) -> bool:
+        pieces = self.notes.get_note("calibration")
+        return pieces is not None and self.calibration.names() >= set(pieces)
+
+    def _calibrate(self, run: PreparedRun) -> None:
+        assert run.spec.compression is not None
+        options, examples = run.spec.compression.calibration, run.calibration or run.data.train
+        chosen = examples.sample(options.examples, run.spec.training.seed)
+        tokens = int(examples.lengths[chosen].clip(max=options.max_length).sum())
+        log.info("Calibrating on %d examples, with %d tokens.", len(chosen), tokens)
+        model = self._load(self._original).to(self.ranks.device)
+        if tokens < (widest := max(min(layer.weight.shape) for layer in linear_layers(model).values())):
+            log.warning(
+                "That is too few tokens to show what layers of width %d are given, so quality will suffer. Give more "
+                "or longer examples in compression.calibration.",
+                widest,
+            )
+        calibrator = Calibrator(model, [], self.ranks, self.calibration, partial(self.progress, Phase.CALIBRATING))
+        mine = examples.take(calibrator.my_share(chosen.tolist()))
+        ids = [torch.from_numpy(example.input_ids[: options.max_length]) for example in mine]
+        compression_method(run.spec.compression).calibrate(replace(calibrator, examples=ids))
+        pieces = calibrator.finished()
+        if self.ranks.is_main:
+            self.notes.put_note("calibration", sorted(pieces))

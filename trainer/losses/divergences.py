@@ -1,0 +1,41 @@
+"""How far a student's next-token distribution is from a teacher's, as in BitDistiller (arXiv 2402.10631).
+
+Each takes log-probabilities, since a probability that underflows to 0 would give no usable gradient.
+"""
+
+import math
+
+import torch
+
+Tensor = torch.Tensor
+
+_TLSD_TEMPERATURE = 10
+
+
+def _kl(log_from: Tensor, log_to: Tensor) -> Tensor:
+    return (log_from.exp() * (log_from - log_to)).sum(-1)
+
+
+def divergence(logits: Tensor, _targets: Tensor, teacher_logits: Tensor, *, kind: str, gamma: float) -> Tensor:
+    """Over the teacher's tokens. A student may have more logits, which pad its vocabulary."""
+    student = torch.log_softmax(logits[:, : teacher_logits.shape[1]], -1)
+    teacher = torch.log_softmax(teacher_logits.to(logits.dtype), -1)
+    match kind:
+        case "forward":
+            return _kl(teacher, student)
+        case "reverse":
+            return _kl(student, teacher)
+        case "cakld":
+            return gamma * _kl(student, teacher) + (1 - gamma) * _kl(teacher, student)
+        case "jsd":
+            middle = torch.logaddexp(student, teacher) - math.log(2)
+            return (_kl(teacher, middle) + _kl(student, middle)) / 2
+        case "tlsd":  # Before `tlsd_weights`.
+            return -(teacher.exp() * student).sum(-1)
+    raise ValueError(kind)
+
+
+def tlsd_weights(teacher_losses: Tensor, examples: Tensor) -> Tensor:
+    """Within each example, more for the targets that the teacher finds hard. `examples` numbers each target's."""
+    unscaled = (teacher_losses.double() / _TLSD_TEMPERATURE).exp()
+    return unscaled / torch.zeros_like(unscaled).index_add_(0, examples, unscaled)[examples]

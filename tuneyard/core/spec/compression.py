@@ -1,0 +1,77 @@
+"""How a model is made smaller."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, Tag
+
+from tuneyard.core.spec.data import DataSources
+from tuneyard.core.spec.types import Count, Section, Switch, by_type, one_of
+
+_UPDATE_FROM_REDUCTION = 0.4
+
+
+class Calibration(Section):
+    """The examples on which a method watches what each layer is given."""
+
+    data: DataSources | None = None
+    """Read with the settings under `data`. Null takes training examples."""
+    examples: Count = 128
+    """The most that are used, chosen by the seed."""
+    max_length: Annotated[int, Field(ge=2, le=2**24)] = 512
+    """Only this many tokens of each are used."""
+
+
+class BasisCalibration(Calibration):
+    examples: Count = 256
+    max_length: Annotated[int, Field(ge=2, le=2**24)] = 2048
+
+
+class Quantize(Section):
+    """BitDistiller's quantization-aware training."""
+
+    published_rate: ClassVar[float] = 8e-6
+
+    type: Literal["quantize"] = "quantize"
+    format: Literal["int2", "int3", "int4", "nf3"] = "int2"
+    group_size: Annotated[
+        Annotated[int, Field(ge=2, le=2**31 - 1)] | Annotated[int, Field(ge=-1, le=-1)],
+        one_of("a whole number above 1, or -1 for whole rows"),
+    ] = 128
+    """How many neighbouring weights of a row share a scale. It must divide every layer's inputs."""
+    clip: bool = True
+    """Search each group for the range that rounds best, before training."""
+    calibration: Calibration = Calibration()
+
+    @property
+    def calibrates(self) -> bool:
+        return self.clip
+
+
+class BasisSharing(Section):
+    """Low-rank layers that share one basis between neighbouring blocks."""
+
+    published_rate: ClassVar[float] = 2e-6
+
+    type: Literal["basis_sharing"] = "basis_sharing"
+    reduction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of the blocks' matrices to remove."""
+    layers_per_basis: Count = 2
+    update: Switch = "auto"
+    """Refit the coefficients to the compressed model's own inputs. `auto` does so from a reduction of 0.4."""
+    export: Literal["shared", "dense"] = "shared"
+    """`dense` multiplies the factors out, for runtimes that know only the original architecture."""
+    calibration: BasisCalibration = BasisCalibration()
+
+    @property
+    def calibrates(self) -> bool:
+        return True
+
+    @property
+    def updates(self) -> bool:
+        return self.reduction >= _UPDATE_FROM_REDUCTION if self.update == "auto" else self.update
+
+
+Compression = Annotated[
+    Annotated[Quantize, Tag("<quantize>")] | Annotated[BasisSharing, Tag("<basis_sharing>")],
+    by_type('"quantize" or "basis_sharing"'),
+]
