@@ -32,13 +32,13 @@ class Bench:
     model: str
     precision: str
 
-    def blocks(self, path: Path, length: int, *, is_test: bool) -> torch.Tensor:
-        """Test rows are joined by two newlines and tokenized once. Other rows are tokenized apart."""
+    def blocks(self, path: Path, *, joined: bool) -> torch.Tensor:
+        """Rows joined by two newlines and tokenized once, or else tokenized apart, as the authors calibrate."""
         tokenizer = AutoTokenizer.from_pretrained(self.model)
         rows = [line if line.strip() else "" for line in path.read_text(encoding="utf-8").splitlines(keepends=True)]
-        encoded = tokenizer(["\n\n".join(rows)] if is_test else rows, verbose=False).input_ids
+        encoded = tokenizer(["\n\n".join(rows)] if joined else rows, verbose=False).input_ids
         ids = torch.tensor([token for row in encoded for token in row])
-        return ids[: len(ids) // length * length].view(-1, length)
+        return ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
 
     def write(self, name: str, blocks: torch.Tensor) -> None:
         (self.folder / name).write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in blocks.tolist()))
@@ -101,9 +101,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} test tokens, from the start")
-    parser.add_argument("--steps", type=int, default=40, help="each of 4 examples of 256 tokens")
+    parser.add_argument("--steps", type=int, default=40, help=f"each of {WINDOW} tokens")
     parser.add_argument("--distillation-rate", type=float, default=1e-4)
-    parser.add_argument("--recovery-rate", type=float, default=1e-3)
+    parser.add_argument("--recovery-rate", type=float, default=2e-4)
     parser.add_argument("--output", type=Path, help="keep the runs here")
     options = parser.parse_args()
 
@@ -111,13 +111,13 @@ def main() -> None:
         model, precision = ("openai-community/gpt2", "fp32") if options.published else (options.model, "bf16")
         bench = Bench((options.output or Path(scratch)).resolve(), model, precision)
         bench.folder.mkdir(parents=True, exist_ok=True)
-        bench.write("test.jsonl", bench.blocks(options.test, WINDOW, is_test=True)[: options.windows])
-        text = bench.blocks(options.text, WINDOW, is_test=False)
+        bench.write("test.jsonl", bench.blocks(options.test, joined=True)[: options.windows])
+        text = bench.blocks(options.text, joined=False)
         chosen = torch.randperm(len(text), generator=torch.Generator().manual_seed(2023))[:24]
         bench.write("calibration.jsonl", text[chosen])
-        bench.write("train.jsonl", text.view(-1, 256))
+        bench.write("train.jsonl", bench.blocks(options.text, joined=True))
 
-        training = {"max_steps": options.steps, "batch_size": 4, "warmup_ratio": 0.1}
+        training = {"max_steps": options.steps, "batch_size": 1, "warmup_ratio": 0.1}
         recovery = training | {"learning_rate": options.recovery_rate}
         lines = list(basis_sharing_rows(bench, [20] if options.published else [20, 40], recovery))
         if not options.published:

@@ -71,8 +71,11 @@ class Groundwork:
     def _original(self) -> Recipe:
         return self.recipe.model_copy(update={"adapter": None, "compression": None})
 
+    def _folder(self, recipe: Recipe) -> Path:
+        return weights_folder(recipe.source, recipe.options, self.cache)
+
     def _load(self, recipe: Recipe) -> PreTrainedModel:
-        return build_model(recipe, weights_folder(recipe, self.cache), None).model.eval()
+        return build_model(recipe, self._folder(recipe), None).model.eval()
 
     def lay(self, run: PreparedRun) -> PreparedRun:
         """Do what is missing, and return the run with its final data. Collective."""
@@ -97,7 +100,7 @@ class Groundwork:
         model = self._load(self._original)
         progress = partial(self.progress, Phase.EVALUATING)
         scores = evaluate_model(model, scored_examples(run), run.spec, self.ranks, progress)
-        size = Size(parameters=model.num_parameters(), bytes=weight_bytes(weights_folder(self._original, self.cache)))
+        size = Size(parameters=model.num_parameters(), bytes=weight_bytes(self._folder(self._original)))
         if self.ranks.is_main:
             self.notes.put_note("original", Measurement.of(size, scores).model_dump())
         log.info("Before compression: loss %.4f  perplexity %.3f", scores.eval_loss, scores.eval_perplexity)

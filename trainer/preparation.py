@@ -16,7 +16,7 @@ from tuneyard.core.spec import ModelOptions, Spec
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.data import DataReport, Examples, PreparedData, load_tokenizer, prepare_data, prompt_ids
-from tuneyard.trainer.distillation.source import check_teacher
+from tuneyard.trainer.distillation.source import require_same_tokenizer
 from tuneyard.trainer.hashing import text_hash
 from tuneyard.trainer.modeling.building import build_skeleton
 from tuneyard.trainer.modeling.config import context_length, load_config
@@ -62,17 +62,19 @@ def resolve_run(
     folder = settings_folder(source)
     config = load_config(folder, options)
     context = context_length(config)
-    spec = resolve_defaults(request.spec, context=context, precision=precision)
+    teacher, contexts = None, {"model": context}
+    if (teacher_options := request.spec.teacher_options) is not None:
+        before = (earlier.spec.teacher_options, earlier.teacher) if earlier else ()
+        teacher = _pinned_source(request, teacher_options, *before)
+        contexts["loss.teacher"] = context_length(load_config(settings_folder(teacher), teacher_options))
+    spec = resolve_defaults(request.spec, contexts=contexts, precision=precision)
     notes = compression_method(spec.compression).describe(build_skeleton(config, options)) if spec.compression else []
 
     tokenizer = load_tokenizer(folder, spec)
     if options.context is not None:
         tokenizer.model_max_length = options.context.length
-    teacher = None
-    if spec.teacher_options is not None:
-        before = (earlier.spec.teacher_options, earlier.teacher) if earlier else ()
-        teacher = _pinned_source(request, spec.teacher_options, *before)
-        check_teacher(settings_folder(teacher), spec, tokenizer)
+    if teacher is not None:
+        require_same_tokenizer(settings_folder(teacher), spec, tokenizer)
 
     prepare = partial(
         prepare_data,

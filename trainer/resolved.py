@@ -79,15 +79,17 @@ def _deciding_values(spec: Spec) -> dict[str, Any]:
     return dict(flatten(document, ""))
 
 
-def resolve_defaults(spec: Spec, *, context: int | None, precision: str) -> Spec:
-    """Fill in what `auto` and the model's context decide about the result."""
+def resolve_defaults(spec: Spec, *, contexts: dict[str, int | None], precision: str) -> Spec:
+    """Fill in what `auto` and the models' contexts, given by their keys in the spec, decide about the result."""
     max_length = spec.data.max_length
-    if context is not None and max_length > context:
-        if max_length != DEFAULT_MAX_LENGTH:
+    for key, context in contexts.items():
+        if context is None or max_length <= context:
+            continue
+        if spec.data.max_length != DEFAULT_MAX_LENGTH:
             raise RunError(
                 ErrorCode.INVALID_SPEC,
-                f"data.max_length is {max_length}, but the model's context is {context} tokens. "
-                "Lower it, or extend the context with model.context.",
+                f"data.max_length is {max_length}, but the {key.removeprefix('loss.')}'s context is {context} tokens. "
+                f"Lower it, or extend the context with {key}.context.",
             )
         max_length = context
     rate = spec.training.learning_rate

@@ -16,7 +16,7 @@ from tuneyard.trainer.checkpoints.store import CheckpointWriter, newest_sound_ch
 from tuneyard.trainer.compression.assessment import Assessment
 from tuneyard.trainer.compression.report import Size
 from tuneyard.trainer.export.model_card import model_card
-from tuneyard.trainer.export.writing import export_model, load_model
+from tuneyard.trainer.export.writing import export_model, export_starting_checkpoints, load_model
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.loop import Loop, is_finished
 from tuneyard.trainer.plots import Plotter, draw_plots
@@ -33,6 +33,7 @@ def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> 
     """The summary, on the main rank."""
     started = time.monotonic()
     output = request.output
+    export_starting_checkpoints(request)
     ranks = Ranks.join(request.device, scratch)
     has_bf16 = request.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     with ranks.main_first():

@@ -14,14 +14,14 @@ from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
 from tuneyard.trainer.compression.quantizers import QUANTIZERS, Groups, quantize
 
 
-def quantizer_of(case):
-    return QUANTIZERS[case["quantizer"].removesuffix("-asym")]
+def format_of(case):
+    return case["quantizer"].removesuffix("-asym")
 
 
-def layer_with(weight, quantizer, group_size, *, transposed=False):
+def layer_with(weight, format, group_size, *, transposed=False):
     layer = Conv1D(*weight.shape) if transposed else torch.nn.Linear(*weight.shape[::-1])
     layer.weight = torch.nn.Parameter(weight.T.contiguous() if transposed else weight.clone())
-    return QuantizedLayer(layer.to(weight.dtype), quantizer, group_size)
+    return QuantizedLayer(layer.to(weight.dtype), format, group_size)
 
 
 def _cases():
@@ -33,8 +33,10 @@ def _cases():
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("file", "case"), list(_cases()))
 def test_values_and_gradients_are_the_authors(file, case, transposed):
-    weight, quantizer = exact(file["weight"]), quantizer_of(case)
-    layer = layer_with(weight, quantizer, case["group_size"], transposed=transposed).train(case["mode"] == "training")
+    weight, quantizer = exact(file["weight"]), QUANTIZERS[format_of(case)]
+    layer = layer_with(weight, format_of(case), case["group_size"], transposed=transposed).train(
+        case["mode"] == "training"
+    )
     output = (layer(torch.eye(weight.shape[1], dtype=weight.dtype)) - layer.bias).T
     assert_matches(output, case["output"])
     if case["mode"] == "training":
@@ -51,7 +53,7 @@ def test_the_written_out_gradient_is_autograd_s(format, group_size, seed, holds)
     random = torch.Generator().manual_seed(seed)
     weight, upstream = torch.randn(2, 5, 12, generator=random, dtype=torch.float64)
     weight = (weight + seed % 3 - 1).requires_grad_()
-    layer = layer_with(weight.detach(), QUANTIZERS[format], group_size)
+    layer = layer_with(weight.detach(), format, group_size)
     if holds:
         layer.hold()
     expected = plain_quantize(weight, format, group_size)
@@ -65,7 +67,7 @@ def test_the_written_out_gradient_is_autograd_s(format, group_size, seed, holds)
 @pytest.mark.parametrize("format", QUANTIZERS)
 def test_a_side_or_a_group_of_zeros_stays_zero_and_finite(format):
     weight = torch.tensor([[0.0, 0, 0, 0], [0, 1, 2, 3], [0, -1, -2, -3]])
-    layer = layer_with(weight, QUANTIZERS[format], 4)
+    layer = layer_with(weight, format, 4)
     layer.weight.sum().backward()
     assert not layer.weight[weight == 0].any()
     assert layer.weight.isfinite().all()
@@ -77,7 +79,7 @@ def test_a_held_weight_is_rounded_once_and_again_for_evaluation(monkeypatch):
     monkeypatch.setattr(
         quantized_layer, "quantize", lambda *given, **mode: calls.append(mode) or quantize(*given, **mode)
     )
-    layer = layer_with(torch.tensor([[0, 0.5, 2.5, 3]]), QUANTIZERS["int2"], 4)
+    layer = layer_with(torch.tensor([[0, 0.5, 2.5, 3]]), "int2", 4)
     layer.hold()
     for _ in range(3):
         layer(torch.ones(4)).backward()
@@ -92,7 +94,9 @@ def test_clip_search_finds_the_authors_bounds(case, monkeypatch):
     file = reference("clip_search")
     inputs = exact(file["inputs"])
     sample = inputs[:: len(inputs) // file["sample_tokens"]]
-    low, high = search_bounds(exact(file["weight"]), input_gram(sample, file["group_size"]), quantizer_of(case))
+    low, high = search_bounds(
+        exact(file["weight"]), input_gram(sample, file["group_size"]), QUANTIZERS[format_of(case)]
+    )
     assert_matches(low, case["clip_min"])
     assert_matches(high, case["clip_max"])
 

@@ -84,7 +84,10 @@ def plain_clip(model, rows, format, group_size):
         if not name.endswith(("q_proj", "k_proj", "c_attn", "query_key_value")):
             weight = matrix(layers[name])
             size = weight.shape[1] if group_size == -1 else group_size
-            low, high = (bound.repeat_interleave(size, 1) for bound in plain_bounds(weight, inputs, format, size))
+            low, high = (
+                bound.repeat_interleave(size, 1)
+                for bound in plain_bounds(weight.double(), inputs.double(), format, size)
+            )
             weight.copy_(weight.clamp(low, high))
 
 
@@ -158,6 +161,8 @@ def plain_basis_sharing(model, rows, percent, span, *, update):
     for key, gram in grams(layers).items():
         (b, a), g = matrix(layers[groups[key][0]]).shape, key[2]
         k = a * b * g * (100 - percent) // (100 * (a + g * b))
+        if torch.linalg.cholesky_ex(gram).info:
+            gram = gram + (7e-6 - torch.linalg.eigvalsh(gram)[0]) * torch.eye(a)
         s = torch.linalg.cholesky(gram, upper=True)
         u, d, v = torch.linalg.svd(s @ torch.cat([matrix(layers[name]).T for name in groups[key]], 1).double(), False)
         signs = torch.stack([row[row.abs().argmax()].sign() for row in v[:k]])

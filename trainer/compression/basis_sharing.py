@@ -68,6 +68,12 @@ class BasisSharing(Method):
     def describe(self, skeleton: PreTrainedModel) -> list[str]:
         before = skeleton.num_parameters()
         self.transform(skeleton, None)
+        if skeleton.num_parameters() >= before:
+            raise RunError(
+                ErrorCode.INVALID_SPEC,
+                "The model would be no smaller, because its last group of layers is short and keeps a full group's "
+                "rank. Raise compression.reduction, or use a layers_per_basis that divides the number of layers.",
+            )
         ranks = ", ".join(f"{path} {projection.rank}" for path, projection in self._layout.projections.items())
         lines = [f"Basis Sharing turns {before:,} parameters into {skeleton.num_parameters():,}. Ranks: {ranks}."]
         if self._options.export == "dense":

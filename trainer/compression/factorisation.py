@@ -10,8 +10,8 @@ import torch
 Tensor = torch.Tensor
 
 _SMALLEST_EIGENVALUE = 7e-6
-# Below this share of the largest, an eigenvalue is the rounding error of the float32 products behind a Gram matrix.
-_NOISE = 1e-7
+# What rounding leaves in the float32 products behind a Gram matrix.
+_NOISE = 1e-5
 
 
 def rank_for(inputs: int, outputs: int, layers: int, reduction: float) -> int:
@@ -43,8 +43,8 @@ def _whitening(gram: Tensor) -> Tensor:
 
 def refit(weights: Tensor, gram: Tensor, basis: Tensor, coefficients: Tensor) -> Tensor:
     """The least-squares coefficients for inputs with this X'X. Where those say nothing, the old ones stay."""
-    # Columns are scaled alike first, so that a weak direction is not taken for noise.
-    norms = ((gram @ basis) * basis).sum(0).sqrt().clamp_min(torch.finfo(gram.dtype).tiny)
+    # Each column is scaled by the rounding error that it carries, so that a weak direction is not taken for noise.
+    norms = (gram.diagonal() @ basis.square()).clamp_min(torch.finfo(gram.dtype).tiny).sqrt()
     projected = (basis / norms).T @ gram
-    inverse = torch.linalg.pinv(projected @ (basis / norms), rtol=_NOISE, hermitian=True)
+    inverse = torch.linalg.pinv(projected @ (basis / norms), atol=_NOISE, hermitian=True)
     return coefficients + inverse @ projected @ (weights - basis @ coefficients) / norms[:, None]  # type: ignore[no-any-return]

@@ -42,6 +42,12 @@ class Quantization(Method):
         if hasattr(skeleton.config, "basis_sharing"):
             message = "A Basis Sharing model cannot be quantized, as its bases would stay whole. Quantize the original."
             raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
+        if any(hasattr(module, "A_log") for module in skeleton.modules()):
+            raise RunError(
+                ErrorCode.MODEL_UNSUPPORTED,
+                f"This {skeleton.config.model_type} model cannot be quantized: its state-space layers would not load "
+                "from a packed export. Choose a model with attention only.",
+            )
         weights = sum(layer.weight.numel() for layer in layers.values())
         in_blocks = sum(each.numel() for block in blocks(skeleton) for each in block.parameters() if each.requires_grad)
         if weights < (1 - _MOST_LEFT_OUT) * in_blocks:
@@ -110,7 +116,7 @@ class Quantization(Method):
             if isinstance(layer, LoraLayer):
                 # peft keeps adapters in fp32, but the engine does not, and the export must round the sum that it did.
                 layer.to(dtype)
-            model.set_submodule(name, QuantizedLayer(layer, self._quantizer, self._options.group_size))
+            model.set_submodule(name, QuantizedLayer(layer, self._options.format, self._options.group_size))
 
     def unwrap(self, model: PreTrainedModel) -> None:
         for name in self._names:

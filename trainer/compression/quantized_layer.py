@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
-from tuneyard.trainer.compression.quantizers import Groups, Quantizer, quantize
+from tuneyard.trainer.compression.quantizers import QUANTIZERS, Groups, quantize
 
 Tensor = torch.Tensor
 
@@ -15,10 +15,10 @@ Tensor = torch.Tensor
 class QuantizedLayer(torch.nn.Module):
     """Computes with Q(W), or with Q(W + BA) if `layer` has an adapter."""
 
-    def __init__(self, layer: torch.nn.Module, quantizer: Quantizer, group_size: int) -> None:
+    def __init__(self, layer: torch.nn.Module, format: str, group_size: int) -> None:
         super().__init__()
         self.layer: Any = layer
-        self._quantizer = quantizer
+        self._format = format
         self._group_size = group_size
         self._is_adapted = isinstance(layer, LoraLayer)
         self._is_transposed = isinstance(self._base, Conv1D)
@@ -36,7 +36,7 @@ class QuantizedLayer(torch.nn.Module):
         return weight.T if self._is_transposed else weight
 
     def _round(self, weight: Tensor) -> Tensor:
-        return quantize(weight, self._quantizer, self._group_size, training=self.training)
+        return quantize(weight, QUANTIZERS[self._format], self._group_size, training=self.training)
 
     @torch.no_grad()
     def hold(self) -> None:
@@ -52,12 +52,12 @@ class QuantizedLayer(torch.nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The rounded weight, laid out as the layer stores its own. Some models read it and never call the layer."""
+        """The rounded weight, laid out as the layer stores its own."""
         rounded = self._held
         if rounded is None or torch.is_grad_enabled():
             weight = self._unrounded()
             rounded = self._round(weight) if rounded is None else rounded
-            rounded = _Rounding.apply(weight, rounded, self._quantizer, self._group_size)  # type: ignore[no-untyped-call]
+            rounded = _with_gradient(weight, rounded, self._format, self._group_size)
         return rounded.T if self._is_transposed else rounded
 
     @property
@@ -68,13 +68,19 @@ class QuantizedLayer(torch.nn.Module):
         return F.linear(inputs, self.weight.T if self._is_transposed else self.weight, self.bias)
 
 
+# The compiler's front end cannot follow a backward pass that reads a number it has made symbolic. Its back end can.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _with_gradient(weight: Tensor, rounded: Tensor, format: str, group_size: int) -> Tensor:
+    return _Rounding.apply(weight, rounded, format, group_size)  # type: ignore[no-any-return, no-untyped-call]
+
+
 class _Rounding(torch.autograd.Function):
     """Gives a rounded weight its gradient. Autograd would keep several more tensors of the weight's size."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, rounded: Tensor, quantizer: Quantizer, group_size: int) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, rounded: Tensor, format: str, group_size: int) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.quantizer, ctx.group_size = quantizer, group_size
+        ctx.quantizer, ctx.group_size = QUANTIZERS[format], group_size
         return rounded.view_as(rounded)
 
     @staticmethod

@@ -7,20 +7,12 @@ from transformers import PreTrainedTokenizerBase
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
 from tuneyard.trainer.data import load_tokenizer
-from tuneyard.trainer.modeling.config import context_length, load_config
 
 
-def check_teacher(folder: Path, spec: Spec, tokenizer: PreTrainedTokenizerBase) -> None:
-    """`spec` has its defaults resolved, and `tokenizer` is the student's."""
+def require_same_tokenizer(folder: Path, spec: Spec, tokenizer: PreTrainedTokenizerBase) -> None:
+    """`folder` is the teacher's, and `tokenizer` the student's."""
     options = spec.teacher_options
     assert options is not None
-    context = context_length(load_config(folder, options))
-    if context is not None and context < spec.data.max_length:
-        raise RunError(
-            ErrorCode.INVALID_SPEC,
-            f"data.max_length is {spec.data.max_length}, but the teacher's context is {context} tokens. Lower it, or "
-            "extend the context with loss.teacher.context.",
-        )
     # It gets the student's additions, so that only a real difference remains.
     as_model = options.model_copy(update={"special_tokens": spec.model_options.special_tokens})
     theirs = load_tokenizer(folder, spec.model_copy(update={"model": as_model})).get_vocab()

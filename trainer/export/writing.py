@@ -10,19 +10,22 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import hidden_twin, publish_folder, remove_folder
+from tuneyard.core.runs import RunRequest
+from tuneyard.core.spec import ModelOptions
 from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.report import Size, weight_bytes
 from tuneyard.trainer.export import checking
 from tuneyard.trainer.export.model_card import model_card
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_model
-from tuneyard.trainer.modeling.source import content_hash, download_weights
+from tuneyard.trainer.modeling.source import ModelSource, content_hash, download_weights, resolve_source
 from tuneyard.trainer.shelf import Shelf
 
 
 def load_model(recipe: Recipe, checkpoint: Checkpoint | None, calibration: Shelf | None, cache: Path) -> BuiltModel:
     """The model at a checkpoint. Without one, it is as it was before the first step, and needs the `calibration`."""
-    built = build_model(recipe, weights_folder(recipe, cache), checkpoint.calibration if checkpoint else calibration)
+    folder = weights_folder(recipe.source, recipe.options, cache)
+    built = build_model(recipe, folder, checkpoint.calibration if checkpoint else calibration)
     if checkpoint is not None:
         checkpoint.load_weights(built)
     return built
@@ -82,9 +85,15 @@ def export_checkpoint(
     export_model(manifest.recipe, built, checkpoint, tokenizer, lambda _: card, output)
 
 
-def weights_folder(recipe: Recipe, cache: Path) -> Path:
+def export_starting_checkpoints(request: RunRequest) -> None:
+    """Call it before the ranks join: in a process group, transformers saves a model on the first rank only."""
+    for options in request.spec.models.values():
+        if (folder := request.locations.get(options.name)) and ModelSource(name="", folder=folder).is_checkpoint:
+            weights_folder(resolve_source(options, folder, request.cache.folder, None), options, request.cache.folder)
+
+
+def weights_folder(source: ModelSource, options: ModelOptions, cache: Path) -> Path:
     """A folder that transformers can load. A checkpoint is exported into the cache to become one."""
-    source = recipe.source
     if source.folder is not None and content_hash(source, cache) != source.content_hash:
         message = f"The base model {source.name} has changed or is gone since the run began. Put it back as it was."
         raise RunError(ErrorCode.MODEL_NOT_FOUND, message)
@@ -95,6 +104,6 @@ def weights_folder(recipe: Recipe, cache: Path) -> Path:
     with FileLock(exported / ".lock"):
         if not (exported / runs.MODEL).exists():
             export_checkpoint(
-                source.folder, exported, cache, trust_remote_code=recipe.options.trust_remote_code, to_train=True
+                source.folder, exported, cache, trust_remote_code=options.trust_remote_code, to_train=True
             )
     return exported / runs.MODEL
