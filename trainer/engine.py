@@ -1,8 +1,10 @@
 """The DeepSpeed engine, behind the few operations that the loop needs. Each of them is collective."""
 
+import io
 import logging
 import math
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from typing import Any
 
 import deepspeed
@@ -83,7 +85,8 @@ class Engine:
             _make_blocks_leaves(built.model)
         zero.logger.setLevel(logging.ERROR)
         config = deepspeed_config(training, execution, on_gpu=ranks.device.type == "cuda")
-        self._engine, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)
+        with redirect_stdout(io.StringIO()):  # Its bf16 optimizer prints memory figures at any log level.
+            self._engine, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)
         if self._is_partitioned:
             _gather_adapted_embeddings(built.model)
         else:

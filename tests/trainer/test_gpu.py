@@ -9,9 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.compression.twins import DISTILL, INT3, SHARED, plain_start
 from tests.support.plain_loop import load_plain, plain_train
+from tests.support.rows import read_jsonl
 from tests.support.servers import TUNEYARD
 from tests.support.training import Run, tiny_spec
+from tuneyard.core import runs
 from tuneyard.core.hardware import visible_gpus
 from tuneyard.trainer.modeling import kernels
 
@@ -76,3 +79,16 @@ def test_a_gpu_run_evaluates_and_resumes(models, data, held_out, tmp_path, out, 
     shutil.rmtree(out / "checkpoints/step-000004")
     assert curves() == pytest.approx(unbroken, rel=2e-3)
     assert "Resuming after step 2" in Run(out, None).log
+
+
+@pytest.mark.parametrize(
+    ("compression", "precision"), [(INT3, "fp32"), (SHARED | {"reduction": 0.4}, "bf16")], ids=["int3", "basis"]
+)
+def test_a_gpu_run_generates_calibrates_and_distils(models, data, tmp_path, out, compression, precision):
+    base = models("llama", head_dim=32)
+    spec = tiny_spec(base, data, compression=compression, loss=DISTILL, training={"precision": precision})
+    spec["data"]["from_teacher"] = {"max_new_tokens": 30}
+    run = train_on_gpu(spec, tmp_path, out)
+    written = read_jsonl(out / runs.TEACHER_DATA)
+    history = plain_train(plain_start(spec, written, out), written, spec, teacher=load_plain(base))
+    assert run.column("loss") == pytest.approx(history["loss"], rel=1e-2 if precision == "fp32" else 5e-2)
