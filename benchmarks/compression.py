@@ -8,6 +8,7 @@ TEST is wiki.test.raw. TEXT calibrates and trains; the documented figures use wi
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -47,8 +48,13 @@ class Bench:
         """A finished run is not repeated, so an interrupted benchmark goes on in the same folder."""
         data = {"train": "train.jsonl", "eval": "test.jsonl", "max_length": WINDOW}
         training = {"precision": self.precision} | training
-        path, output = self.folder / f"{name}.json", self.folder / name
-        path.write_text(json.dumps({"model": self.model, "data": data, "training": training} | RARELY | spec))
+        path, output = self.folder / f"{name}.yaml", self.folder / name
+        text = json.dumps({"model": self.model, "data": data, "training": training} | RARELY | spec)
+        # The data's sizes are part of what must not have changed.
+        text += "".join(f"\n# {each.name}: {each.stat().st_size}" for each in sorted(self.folder.glob("*.jsonl")))
+        if path.exists() and path.read_text() != text:
+            shutil.rmtree(output, ignore_errors=True)
+        path.write_text(text)
         if not (output / "summary.json").exists():
             subprocess.run(
                 [sys.executable, "-m", "tuneyard", "train", path, "--output", output], check=True, stdout=sys.stderr
@@ -81,7 +87,7 @@ def basis_sharing_rows(bench: Bench, percents: list[int], training: Spec) -> Ite
 
 
 def quantization_rows(bench: Bench, group_size: int, training: Spec) -> Iterator[str]:
-    for bits in (4, 3, 2):
+    for bits in (2, 3, 4):
         compression = {"type": "quantize", "format": f"int{bits}", "group_size": group_size}
         rounded = bench.run(f"int{bits}-rounded", {"compression": compression | {"clip": False}}, {"max_steps": 0})
         yield row(f"int{bits}, rounded", rounded["compressed"])
@@ -100,8 +106,10 @@ def main() -> None:
     parser.add_argument("--published", action="store_true")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} test tokens, from the start")
-    parser.add_argument("--steps", type=int, default=40, help=f"each of {WINDOW} tokens")
+    parser.add_argument(
+        "--windows", type=int, help=f"of {WINDOW} test tokens, from the start: 8, or 16 with --published"
+    )
+    parser.add_argument("--steps", type=int, default=32, help=f"each of {WINDOW} tokens")
     parser.add_argument("--distillation-rate", type=float, default=1e-4)
     parser.add_argument("--recovery-rate", type=float, default=2e-4)
     parser.add_argument("--output", type=Path, help="keep the runs here")
@@ -111,7 +119,8 @@ def main() -> None:
         model, precision = ("openai-community/gpt2", "fp32") if options.published else (options.model, "bf16")
         bench = Bench((options.output or Path(scratch)).resolve(), model, precision)
         bench.folder.mkdir(parents=True, exist_ok=True)
-        bench.write("test.jsonl", bench.blocks(options.test, joined=True)[: options.windows])
+        windows = options.windows or (16 if options.published else 8)
+        bench.write("test.jsonl", bench.blocks(options.test, joined=True)[:windows])
         text = bench.blocks(options.text, joined=False)
         chosen = torch.randperm(len(text), generator=torch.Generator().manual_seed(2023))[:24]
         bench.write("calibration.jsonl", text[chosen])
@@ -119,11 +128,12 @@ def main() -> None:
 
         training = {"max_steps": options.steps, "batch_size": 1, "warmup_ratio": 0.1}
         recovery = training | {"learning_rate": options.recovery_rate}
-        lines = list(basis_sharing_rows(bench, [20] if options.published else [20, 40], recovery))
-        if not options.published:
-            lines += quantization_rows(
-                bench, options.group_size, training | {"learning_rate": options.distillation_rate}
-            )
+        if options.published:
+            lines = list(basis_sharing_rows(bench, [20], recovery))
+        else:
+            distillation = training | {"learning_rate": options.distillation_rate}
+            quantized = list(quantization_rows(bench, options.group_size, distillation))
+            lines = [*basis_sharing_rows(bench, [20, 40], recovery), *quantized]
     print("| Model | Parameters | MB on disk | Perplexity |", "|---|---|---|---|", *lines, sep="\n")
     if options.published:
         print(f"\n{PUBLISHED}")

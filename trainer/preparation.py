@@ -16,6 +16,7 @@ from tuneyard.core.spec import ModelOptions, Spec
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.data import DataReport, Examples, PreparedData, load_tokenizer, prepare_data, prompt_ids
+from tuneyard.trainer.distillation import HELD_OUT_TEACHER_DATA
 from tuneyard.trainer.distillation.source import require_same_tokenizer
 from tuneyard.trainer.hashing import text_hash
 from tuneyard.trainer.modeling.building import build_skeleton
@@ -176,10 +177,13 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
     if writes and earlier is None:
         if abandoned is None or run.resolved.differences(abandoned):
             remove_folder(output / runs.GROUNDWORK)
-            (output / runs.TEACHER_DATA).unlink(missing_ok=True)
+            for name in (runs.TEACHER_DATA, HELD_OUT_TEACHER_DATA):
+                (output / name).unlink(missing_ok=True)
         write_resolved(run.resolved, output)
         for note in run.notes:
             log.info("%s", note)
+    elif writes and earlier is not None and earlier.spec.training.precision == "auto":
+        write_resolved(run.resolved, output)  # Before any work is done in that precision.
     reporter.advance(Phase.PREPARING, total_steps=run.plan.total_steps)
     for source in filter(None, (run.resolved.model, run.resolved.teacher)):
         download_weights(source)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.compression.twins import DISTILL, INT3, LORA, SHARED, assert_equals_plain_twin
+from tests.compression.twins import DISTILL, INT3, LORA, SHARED, assert_equals_plain_twin, twin_spec
 from tests.support.training import tiny_spec, train
 from tuneyard.core.spec_parsing import SpecError, parse_spec
 
@@ -29,7 +29,7 @@ def refusal(compression, loss, weighting, _):
 def spec_of(model, data, compression, loss, weighting, adapter):
     options = LOSSES[loss] | ({} if weighting == "default" else {"weighting": weighting})
     adapter = LORA if adapter == "lora" else None
-    return tiny_spec(model, data, compression=COMPRESSIONS[compression], loss=options, adapter=adapter)
+    return twin_spec(model, data, compression=COMPRESSIONS[compression], loss=options, adapter=adapter)
 
 
 @pytest.mark.parametrize("cell", [cell for cell in CELLS if refusal(*cell)], ids="-".join)

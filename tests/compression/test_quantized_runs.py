@@ -4,15 +4,17 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file
 
-from tests.compression.twins import DISTILL, INT3, LORA, assert_equals_plain_twin, assert_same_logits
+from tests.compression.twins import DISTILL, INT3, LORA, assert_equals_plain_twin, assert_same_logits, twin_spec
 from tests.support.plain_compression import layers_of, matrix, plain_quantize
 from tests.support.plain_loop import load_plain, target_logits
 from tests.support.rows import chat_rows, write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode
+from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
 from tuneyard.trainer.export.writing import export_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -41,7 +43,7 @@ def is_packed(run):
     ids=str,
 )
 def test_formats_and_families(models, rows, data, out, family, changes, adapter, packed):
-    spec = tiny_spec(models(family), data, compression=INT3 | changes, adapter=adapter)
+    spec = twin_spec(models(family), data, compression=INT3 | changes, adapter=adapter)
     run = train(spec | {"resources": {"gpus_per_node": 2, "zero_stage": 3}}, out)
     assert_equals_plain_twin(run, spec, rows)
     assert is_packed(run) == packed
@@ -90,13 +92,28 @@ def test_in_bf16_the_export_scores_as_the_trained_model_did(models, data, held_o
     with torch.no_grad():
         logits, targets = map(torch.cat, zip(*(target_logits(model, row) for row in held_out_rows), strict=True))
     assert model.dtype == torch.bfloat16
+    assert (
+        f"would have {2 * load_plain(spec['model']).num_parameters():,} bytes"
+        in run.json(runs.COMPRESSION_REPORT)["notes"][-1]
+    )
     loss = torch.nn.functional.cross_entropy(logits.float(), targets).item()
     assert loss == pytest.approx(run.summary.final_eval.eval_loss, rel=1e-5)
 
 
 def test_compiled_blocks_teacher_and_head(models, rows, data, out):
-    spec = tiny_spec(models("llama"), data, compression=INT3, loss=DISTILL, resources={"compile": True})
+    spec = twin_spec(
+        models("llama"), data, compression=INT3, loss=DISTILL, resources={"compile": True, "zero_stage": 3}
+    )
     assert_equals_plain_twin(train(spec, out), spec, rows)
+
+
+def test_the_compiler_rounds_bf16_weights_as_the_export_does():
+    torch.manual_seed(0)
+    lora = LoraConfig(target_modules=["0"], lora_alpha=13, init_lora_weights=False)
+    adapted = inject_adapter_in_model(lora, torch.nn.Sequential(torch.nn.Linear(256, 64)))[0]
+    layer = QuantizedLayer(adapted.bfloat16(), "int4", 128).eval()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(lambda: layer.weight, fullgraph=True)(), layer.weight)
 
 
 def test_a_checkpoint_exports_alone_and_starts_a_later_job_unrounded(models, data, tmp_path, out):
@@ -131,6 +148,7 @@ def test_plain_rounding_touches_every_linear_layer_but_the_head(models, data, ou
         ("llama", 32, ErrorCode.INVALID_SPEC, ["48 inputs of model.layers.0.mlp.down_proj"]),
         ("mixtral", 16, ErrorCode.MODEL_UNSUPPORTED, ["mixtral", "experts"]),
         ("mamba", 2, ErrorCode.MODEL_UNSUPPORTED, ["mamba", "state-space"]),
+        ("gemma3n_text", 16, ErrorCode.MODEL_UNSUPPORTED, ["share keys and values", "compression.clip"]),
     ],
 )
 def test_what_cannot_be_quantized_is_refused_before_any_work(models, data, out, family, size, code, causes):

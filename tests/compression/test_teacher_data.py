@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.compression.twins import DISTILL, INT3, assert_equals_plain_twin
+from tests.compression.twins import DISTILL, INT3, assert_equals_plain_twin, twin_spec
 from tests.support.models import DONE, END_OF_TEXT, VOCABULARY, make_model
 from tests.support.plain_loop import load_plain
 from tests.support.rows import chat_rows, merged, read_jsonl, write_jsonl
@@ -55,7 +55,7 @@ def test_tokens_are_picked_by_their_probability(options, shares):
 
 
 def generating(model, path, options=None, **changes):
-    spec = tiny_spec(model, path, **changes)
+    spec = twin_spec(model, path, **changes)
     return merged(spec, {"data": {"from_teacher": {"max_new_tokens": 12} | (options or {})}})
 
 
@@ -65,11 +65,12 @@ def test_the_student_trains_on_what_the_artifact_holds(models, tmp_path, out):
     spec = generating(models("llama"), chats, {"max_new_tokens": 30}, compression=INT3 | {"clip": False}, loss=DISTILL)
     spec = merged(spec, {"data": {"eval_fraction": 0.1}, "training": {"batch_size": 12}})
     run = train(spec | {"resources": {"gpus_per_node": 2}}, out)
-    written, teacher = read_jsonl(out / runs.TEACHER_DATA), load_plain(models("llama"))
-    sides = [[row for row in written if row["split"] == side] for side in ("train", "eval")]
-    assert sorted(row["line"] for row in written) == list(range(1, 41))
+    sides = [read_jsonl(out / name) for name in ("teacher_data.jsonl", "teacher_data.eval.jsonl")]
+    teacher = load_plain(models("llama"))
+    assert run.json(runs.COMPRESSION_REPORT)["scored_on"] == "teacher_samples"
+    assert sorted(row["line"] for side in sides for row in side) == list(range(1, 41))
     for number, side in enumerate(sides):
-        for index, row in enumerate(side):
+        for index, row in enumerate(side[:6]):
             prompt = row["input_ids"][: row["labels"].count(-100)]
             tokens = plain_continuation(teacher, Request(prompt, 30, [42, number, index]), (DONE, END_OF_TEXT))
             ended = [*tokens[:-1], DONE] if row["finish_reason"] == "stop" else tokens

@@ -1,5 +1,7 @@
 """Holding a run with compression or a teacher to the plain loop."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,7 +10,10 @@ import tuneyard.models  # noqa: F401
 from tests.support import plain_compression as plain
 from tests.support.plain_loop import load_plain, plain_train
 from tests.support.rows import merged
-from tests.support.training import train
+from tests.support.training import tiny_spec, train
+from tuneyard.core import runs
+from tuneyard.trainer.checkpoints.format import Checkpoint
+from tuneyard.trainer.shelf import Shelf
 
 INT3 = {"type": "quantize", "format": "int3", "group_size": 16}
 SHARED = {"type": "basis_sharing", "reduction": 0.3}
@@ -20,6 +25,31 @@ PROBE = torch.arange(3, 243, 7)[None]
 @torch.no_grad()
 def assert_same_logits(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual.eval()(PROBE).logits, expected.eval()(PROBE).logits, atol=tolerance, rtol=0)
+
+
+def twin_spec(model, data, **changes):
+    """With a checkpoint after each step, for `_follow`."""
+    return tiny_spec(model, data, checkpoint={"every_steps": 1, "keep": 9}, **changes)
+
+
+@torch.no_grad()
+def _follow(run, model, step):
+    """Compare the weights after a step, then take the run's: the last bit can decide which way one is rounded."""
+    checkpoint = Checkpoint.open(runs.checkpoint_folder(run.output, step))
+    endings = {
+        "parametrizations.weight.original": "layer.weight",
+        "parametrizations.weight.0.own.a": "layer.lora_A.default.weight",
+        "parametrizations.weight.0.own.b": "layer.lora_B.default.weight",
+        "bias": "layer.bias",
+    }
+    names = {
+        f"{layer}.{ours}": f"{layer}.{theirs}" for layer in plain.layers_of(model) for ours, theirs in endings.items()
+    }
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            stored = checkpoint.read(names.get(name, name))
+            torch.testing.assert_close(stored, parameter, rtol=0, atol=1e-5)
+            parameter.copy_(stored)
 
 
 def first_adapter(spec, out):
@@ -36,7 +66,8 @@ def plain_start(spec, rows, out):
         percent = round(100 * options["reduction"])
         plain.plain_basis_sharing(model, rows, percent, options.get("layers_per_basis", 2), update=percent >= 40)
     if options.get("type") == "quantize" and options.get("clip", True):
-        plain.plain_clip(model, rows, options["format"], options["group_size"])
+        found = Shelf(out / "groundwork/calibration").get
+        plain.plain_clip(model, rows, options["format"], options["group_size"], found)
     if adapter := spec.get("adapter"):
         plain.plain_lora(model, first_adapter(spec, out.with_name("untrained")), adapter["alpha"] / adapter["rank"])
     if options.get("type") == "quantize":
@@ -47,7 +78,9 @@ def plain_start(spec, rows, out):
 def assert_equals_plain_twin(run, spec, rows):
     model = plain_start(spec, rows, run.output)
     teacher = load_plain(spec.get("loss", {}).get("teacher") or spec["model"])
-    history = plain_train(model, rows, spec, teacher=teacher)
+    is_quantized = (spec.get("compression") or {}).get("type") == "quantize"
+    follow = partial(_follow, run, model) if is_quantized else lambda step: None
+    history = plain_train(model, rows, spec, teacher=teacher, after_step=follow)
     for name in ("loss", "grad_norm"):
         assert run.column(name) == pytest.approx(history[name], rel=1e-4), name
     assert_same_logits(run.model(), model)

@@ -26,6 +26,9 @@ FAMILIES = {
     "gemma2": _GATED
     | {"head_dim": 8, "sliding_window": 7, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0}
     | {"query_pre_attn_scalar": 4},
+    "gemma3n_text": _GATED
+    | {"num_kv_shared_layers": 1, "head_dim": 8, "vocab_size_per_layer_input": VOCABULARY}
+    | {"hidden_size_per_layer_input": 16, "laurel_rank": 16, "layer_types": ["full_attention"] * 2},
     "granite": _GATED | {"logits_scaling": 3.0, "attention_multiplier": 0.7, "embedding_multiplier": 2.0},
     "phi": _GATED,
     "opt": _DENSE | {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0, "init_std": 0.1},

@@ -36,16 +36,22 @@ def plain_quantize(weight, format, group_size, *, training=True):
     return (((_straight_through(rounded, steps) + zero).clamp(0, top) - zero) * scale).reshape(weight.shape)
 
 
-def plain_bounds(weight, inputs, format, group_size):
-    groups, tokens = weight.reshape(len(weight), -1, group_size), inputs.reshape(len(inputs), -1, group_size)
+def plain_bounds(weight, inputs, format, group_size, found=None):
+    """Where float32 cannot tell the best candidates apart, the one nearest to the bounds that were `found` wins."""
+    groups, tokens = weight.reshape(len(weight), -1, group_size), inputs.reshape(len(inputs), -1, group_size).double()
     bounds, errors = [], []
     for i, j in itertools.product(range(10), repeat=2):
         low, high = groups.amin(2, keepdim=True) * (1 - j / 20), groups.amax(2, keepdim=True) * (1 - i / 20)
         rounded = plain_quantize(groups.clamp(low, high).flatten(1), format, group_size, training=False)
-        errors.append(torch.einsum("tgs,ogs->ogt", tokens, rounded.view_as(groups) - groups).square().mean(2))
+        errors.append(
+            torch.einsum("tgs,ogs->ogt", tokens, (rounded.view_as(groups) - groups).double()).square().mean(2)
+        )
         bounds.append(torch.cat([low, high], 2))
-    best = torch.stack(errors).argmin(0)
-    return torch.stack(bounds).gather(0, best[None, ..., None].expand(1, -1, -1, 2))[0].unbind(2)
+    bounds, errors = torch.stack(bounds), torch.stack(errors)
+    if found is not None:
+        distances = (bounds - torch.stack([found["low"], found["high"]], 2)).abs().sum(3)
+        errors = distances.where(errors <= errors.amin(0) * (1 + 1e-5), torch.inf)
+    return bounds.gather(0, errors.argmin(0)[None, ..., None].expand(1, -1, -1, 2))[0].unbind(2)
 
 
 def layers_of(model):
@@ -78,17 +84,14 @@ def all_inputs(model, layers, rows):
 
 
 @torch.no_grad()
-def plain_clip(model, rows, format, group_size):
+def plain_clip(model, rows, format, group_size, found):
     layers = _in_blocks(layers_of(model))
     for name, inputs in all_inputs(model, layers, rows).items():
         if not name.endswith(("q_proj", "k_proj", "c_attn", "query_key_value")):
             weight = matrix(layers[name])
             size = weight.shape[1] if group_size == -1 else group_size
-            low, high = (
-                bound.repeat_interleave(size, 1)
-                for bound in plain_bounds(weight.double(), inputs.double(), format, size)
-            )
-            weight.copy_(weight.clamp(low, high))
+            bounds = plain_bounds(weight, inputs, format, size, found(name))
+            weight.copy_(weight.clamp(*(bound.repeat_interleave(size, 1) for bound in bounds)))
 
 
 class _Computed(torch.nn.Module):
@@ -120,15 +123,6 @@ def plain_lora(model, first_a, scaling):
 def plain_quantize_layers(model, format, group_size):
     for layer in layers_of(model).values():
         _compute_weight(layer, lambda weight, it: plain_quantize(weight, format, group_size, training=it.training))
-
-
-@torch.no_grad()
-def settled(model):
-    """The model with its computed weights as ordinary ones."""
-    for layer in layers_of(model.eval()).values():
-        if parametrize.is_parametrized(layer):
-            parametrize.remove_parametrizations(layer, "weight")
-    return model
 
 
 class PlainFactored(torch.nn.Module):

@@ -57,7 +57,7 @@ def plain_rates(training, steps):
     return [training["learning_rate"] * factor for factor in factors]
 
 
-def plain_train(model, rows, spec, batches=None, teacher=None):
+def plain_train(model, rows, spec, batches=None, teacher=None, after_step=lambda step: None):
     """Trains `model` in place, and returns each step's loss, gradient norm and rate."""
     training, loss = spec["training"], spec.get("loss", {})
     size = training["batch_size"]
@@ -81,6 +81,7 @@ def plain_train(model, rows, spec, batches=None, teacher=None):
         optimizer.step()
         history["loss"].append(value.item())
         history["grad_norm"].append(norm.item())
+        after_step(len(history["loss"]))
     return history
 
 

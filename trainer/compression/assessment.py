@@ -5,11 +5,17 @@ from functools import partial
 
 from tuneyard.core.runs import Phase, Scores
 from tuneyard.trainer.checkpoints.format import Checkpoint
-from tuneyard.trainer.compression.report import CompressionReport, Measurement, Size
+from tuneyard.trainer.compression.report import CompressionReport, Measurement, ScoredOn, Size
 from tuneyard.trainer.evaluation import evaluate_model
 from tuneyard.trainer.export.writing import load_model
 from tuneyard.trainer.groundwork import Groundwork, scored_examples
+from tuneyard.trainer.modeling.building import DTYPES
 from tuneyard.trainer.preparation import PreparedRun
+
+_CAVEATS = {
+    "training_sample": "The scores are on training examples, which flatters the trained model. Set data.eval.",
+    "teacher_samples": "The scores are on the teacher's own samples, which flatters it. Set data.eval.",
+}
 
 
 @dataclass(frozen=True)
@@ -43,20 +49,24 @@ class Assessment:
 
     def report(self, size: Size) -> CompressionReport:
         """`size` is the export's, which training does not change."""
-        spec, notes = self.run.spec, list(self.run.notes)
+        spec, precision = self.run.spec, self.run.spec.training.precision
         assert spec.compression is not None
+        scored_on: ScoredOn = "evaluation_data"
         if self.run.data.eval is None:
+            scored_on = "training_sample"
+        elif spec.data.from_teacher is not None and spec.data.eval_fraction:
+            scored_on = "teacher_samples"
+        notes = [*self.run.notes, *filter(None, [_CAVEATS.get(scored_on)])]
+        comparable = self.original.parameters * DTYPES[precision].itemsize
+        if not 0.75 < self.original.bytes / comparable < 1.5:
             notes.append(
-                "The scores are on training examples, which flatters the trained model. Set data.eval or "
-                "data.eval_fraction for fair ones."
-            )
-        if spec.training.precision == "fp32" and self.original.bytes < 3 * self.original.parameters:
-            notes.append(
-                'The original is stored in 16 bits and the export in fp32. training.precision "bf16" makes it smaller.'
+                f"The original is stored in another precision than the export's {precision}, in which it would have "
+                f"{comparable:,} bytes. training.precision decides the export's."
             )
         return CompressionReport(
             compression=spec.compression,
-            scored_on="training_sample" if self.run.data.eval is None else "evaluation_data",
+            precision=precision,
+            scored_on=scored_on,
             exported_step=self.step,
             original=self.original,
             compressed=Measurement.of(size, self.compressed),

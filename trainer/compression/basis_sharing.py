@@ -88,8 +88,8 @@ class BasisSharing(Method):
             stop: [group for group in groups if start < group.blocks.stop <= stop]
             for start, stop in zip([0, *stops], stops, strict=False)
         }
-        self._factorise(calibrator, Walk(calibrator, of=1 + self._options.updates), stages)
-        if self._options.updates:
+        self._factorise(calibrator, Walk(calibrator, of=1 + self._options.refits), stages)
+        if self._options.refits:
             self._refit(calibrator, Walk(calibrator, number=1, of=2), stages)
 
     def _factorise(self, calibrator: Calibrator, walk: Walk, stages: dict[int, list[Group]]) -> None:
@@ -132,7 +132,7 @@ class BasisSharing(Method):
             if shelf is None:
                 factorise_layers(model, group)
             else:
-                refitted = shelf.get(_refitted(group)) if self._options.updates else {}
+                refitted = shelf.get(_refitted(group)) if self._options.refits else {}
                 _install(model, group, shelf.get(_factors(group)) | refitted)
             for layer in replaced.values():
                 layer.weight = torch.nn.Parameter(torch.empty_like(layer.weight, device="meta"))

@@ -1,6 +1,5 @@
 """BitDistiller's quantization as a compression method: clip, train through the quantizer, and pack."""
 
-import logging
 import math
 import re
 from pathlib import Path
@@ -20,8 +19,6 @@ from tuneyard.trainer.compression.quantizers import QUANTIZERS, IntegerQuantizer
 from tuneyard.trainer.modeling.adapter import linear_layers
 from tuneyard.trainer.modeling.forward import blocks
 from tuneyard.trainer.shelf import Shelf
-
-log = logging.getLogger(__name__)
 
 # Their outputs meet in a product, so a layer's own error says little about the harm that clipping does.
 _QUERY_OR_KEY = re.compile(r"(^|\.)(q_\w+|k_\w+|w[qk]|c_attn|\w*(qkv|query|key)\w*)$", re.IGNORECASE)
@@ -48,6 +45,9 @@ class Quantization(Method):
                 f"This {skeleton.config.model_type} model cannot be quantized: its state-space layers would not load "
                 "from a packed export. Choose a model with attention only.",
             )
+        if options.clip and getattr(skeleton.config.get_text_config(), "num_kv_shared_layers", None):
+            message = "This model's blocks share keys and values, so they cannot be calibrated one at a time."
+            raise RunError(ErrorCode.MODEL_UNSUPPORTED, f"{message} Set compression.clip to false.")
         weights = sum(layer.weight.numel() for layer in layers.values())
         in_blocks = sum(each.numel() for block in blocks(skeleton) for each in block.parameters() if each.requires_grad)
         if weights < (1 - _MOST_LEFT_OUT) * in_blocks:
@@ -123,10 +123,6 @@ class Quantization(Method):
             model.set_submodule(name, model.get_submodule(name).layer)
 
     def for_further_training(self, model: PreTrainedModel) -> Method:
-        log.warning(
-            "Starting from a quantized run's weights as they were before rounding. To go on with that run's model, "
-            "use its compression with clip: false."
-        )
         self.unwrap(model)
         return Method()
 

@@ -29,19 +29,21 @@ class QuantizedLayer(torch.nn.Module):
     def _base(self) -> Any:
         return self.layer.base_layer if self._is_adapted else self.layer
 
-    def _unrounded(self) -> Tensor:
-        weight: Tensor = self._base.weight
-        if self._is_adapted:
-            weight = weight + self.layer.get_delta_weight("default")
-        return weight.T if self._is_transposed else weight
+    def _parts(self) -> tuple[Tensor, Tensor | None]:
+        """W and BA, as `[outputs, inputs]`."""
+        weight, change = self._base.weight, self.layer.get_delta_weight("default") if self._is_adapted else None
+        if self._is_transposed:
+            return weight.T, None if change is None else change.T
+        return weight, change
 
-    def _round(self, weight: Tensor) -> Tensor:
-        return quantize(weight, QUANTIZERS[self._format], self._group_size, training=self.training)
+    def _round(self, weight: Tensor, change: Tensor | None) -> Tensor:
+        detached = None if change is None else change.detach()
+        return _round_sum(weight.detach(), detached, self._format, self._group_size, self.training)  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def hold(self) -> None:
         """Round now, for all passes until the next call. The caller must call again whenever the weights change."""
-        self._held = self._round(self._unrounded())
+        self._held = self._round(*self._parts())
 
     def train(self, mode: bool = True) -> Self:
         has_changed = mode != self.training
@@ -55,8 +57,9 @@ class QuantizedLayer(torch.nn.Module):
         """The rounded weight, laid out as the layer stores its own."""
         rounded = self._held
         if rounded is None or torch.is_grad_enabled():
-            weight = self._unrounded()
-            rounded = self._round(weight) if rounded is None else rounded
+            weight, change = self._parts()
+            rounded = self._round(weight, change) if rounded is None else rounded
+            weight = weight if change is None else weight + change
             rounded = _with_gradient(weight, rounded, self._format, self._group_size)
         return rounded.T if self._is_transposed else rounded
 
@@ -66,6 +69,15 @@ class QuantizedLayer(torch.nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.linear(inputs, self.weight.T if self._is_transposed else self.weight, self.bias)
+
+
+@torch.library.custom_op("tuneyard::round_sum", mutates_args=())
+def _round_sum(weight: Tensor, change: Tensor | None, format: str, group_size: int, training: bool) -> Tensor:
+    """Hidden from the compiler, which would skip roundings to bf16 and so train another model than is exported."""
+    return quantize(weight if change is None else weight + change, QUANTIZERS[format], group_size, training=training)
+
+
+_round_sum.register_fake(lambda weight, *_: weight.new_empty(weight.shape))
 
 
 # The compiler's front end cannot follow a backward pass that reads a number it has made symbolic. Its back end can.

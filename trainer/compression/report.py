@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from tuneyard.core.runs import Scores
 from tuneyard.core.spec import Compression
 
+ScoredOn = Literal["evaluation_data", "teacher_samples", "training_sample"]
+
 
 class Size(BaseModel):
     parameters: int
@@ -30,7 +32,8 @@ class CompressionReport(BaseModel):
 
     format_version: Literal[1] = 1
     compression: Compression
-    scored_on: Literal["evaluation_data", "training_sample"]
+    precision: str
+    scored_on: ScoredOn
     exported_step: int
     original: Measurement
     compressed: Measurement

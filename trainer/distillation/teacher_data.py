@@ -12,11 +12,13 @@ from transformers import PreTrainedModel
 
 from tuneyard.core import runs
 from tuneyard.core.files import hidden_twin, write_atomically
+from tuneyard.core.spec import Resources
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.data import IGNORE_INDEX, Examples
 from tuneyard.trainer.data.examples import ExampleWriter
 from tuneyard.trainer.data.records import Tokens
 from tuneyard.trainer.data.report import DataReport, RowGroup, SplitReport
+from tuneyard.trainer.distillation import HELD_OUT_TEACHER_DATA
 from tuneyard.trainer.distillation.generation import Generator, Request
 from tuneyard.trainer.modeling.building import stop_token_ids
 from tuneyard.trainer.preparation import PreparedRun
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _SIDES = ("train", "eval")
 _CPU_BATCH, _LARGEST_BATCH = 32, 256
+_CACHED_PER_TRAINED_TOKEN = 16  # About how many tokens of cache fit where one token's activations do.
 _UNFINISHED = "the teacher had not finished; raise data.from_teacher.max_new_tokens or data.max_length"
 
 Key = tuple[str, int]  # A side, and an example's index in it.
@@ -52,6 +55,10 @@ class TeacherData:
     def complete(self, load_teacher: Callable[[], PreTrainedModel], progress: Callable[[float], None]) -> PreparedRun:
         """The run with the teacher's examples. Collective."""
         if missing := self.ranks.from_main(self._missing):
+            if runs.checkpoint_steps(self.output):
+                log.warning(
+                    "%d of the teacher's samples were lost. Those written now may differ from them.", len(missing)
+                )
             self._generate(load_teacher(), missing, progress)
             self.ranks.any(False)  # Every rank has written its own by now.
         self.ranks.from_main(self._assemble)
@@ -90,7 +97,7 @@ class TeacherData:
         assert options is not None
         generator = Generator(model, options, stop_token_ids(model.generation_config), len(self.run.tokenizer))
         longest = min(spec.data.max_length, self.run.longest + options.max_new_tokens)
-        size = self.ranks.from_main(lambda: _batch_size(model, longest))
+        size = self.ranks.from_main(lambda: _batch_size(model, longest, spec.resources))
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         mine, left = batches[self.ranks.index :: self.ranks.count], len(missing) / sum(map(len, prompts.values()))
         log.info("The teacher is continuing %d prompts, %d at a time.", len(missing), size)
@@ -115,11 +122,13 @@ class TeacherData:
 
     def _assemble(self) -> None:
         written = self._written()
-        partial = hidden_twin(self.output / runs.TEACHER_DATA)
-        with partial.open("w", encoding="utf-8") as file:
-            for side, prompts in self._prompts.items():
+        for (side, prompts), name in zip(
+            self._prompts.items(), (runs.TEACHER_DATA, HELD_OUT_TEACHER_DATA), strict=False
+        ):
+            partial = hidden_twin(self.output / name)
+            with partial.open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(row) + "\n" for row in self._write_side(side, prompts, written))
-        partial.replace(self.output / runs.TEACHER_DATA)
+            partial.replace(self.output / name)
 
     def _write_side(
         self, side: str, prompts: Examples, written: dict[Key, torch.Tensor]
@@ -136,7 +145,6 @@ class TeacherData:
                 has_ended = int(tokens[-1]) in data.end_token_ids
                 writer.add(Tokens(ids, labels), file, line, len(ids) + (not has_ended))
                 yield {
-                    "split": side,
                     "source": data.report.files[file].source,
                     "line": line,
                     "prompt": decode(prompt.input_ids[:-1]),
@@ -148,15 +156,20 @@ class TeacherData:
         partial.replace(self._arrow(side))
 
 
-def _batch_size(model: PreTrainedModel, longest: int) -> int:
+def _batch_size(model: PreTrainedModel, longest: int, resources: Resources) -> int:
     if model.device.type == "cpu":
         return _CPU_BATCH
     config = model.config.get_text_config()
-    shared = config.num_attention_heads // (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+    heads = getattr(config, "num_attention_heads", 1)
+    key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or config.hidden_size // heads
+    )
     # Keys and values for every block, and room for one block's work on the whole prompt.
-    values = longest * config.hidden_size * (2 * config.num_hidden_layers / shared + 16)
-    fitting = torch.cuda.mem_get_info(model.device)[0] / 2 / (values * model.dtype.itemsize)
-    return max(1, min(int(fitting), _LARGEST_BATCH))
+    values = longest * (2 * config.num_hidden_layers * key_width + 16 * config.hidden_size)
+    limits = [_LARGEST_BATCH, torch.cuda.mem_get_info(model.device)[0] // (2 * values * model.dtype.itemsize)]
+    if resources.micro_batch_tokens != "auto":
+        limits.append(resources.micro_batch_tokens * _CACHED_PER_TRAINED_TOKEN // longest)
+    return max(1, min(limits))
 
 
 def _recount(split: SplitReport, examples: Examples, report: DataReport) -> None:

@@ -1,5 +1,6 @@
 """From a recipe and a checkpoint to `model/` and `adapter/`. They get those names only once they pass the check."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import hidden_twin, publish_folder, remove_folder
 from tuneyard.core.runs import RunRequest
-from tuneyard.core.spec import ModelOptions
+from tuneyard.core.spec import ModelOptions, Quantize
 from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.report import Size, weight_bytes
@@ -20,6 +21,8 @@ from tuneyard.trainer.export.model_card import model_card
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_model
 from tuneyard.trainer.modeling.source import ModelSource, content_hash, download_weights, resolve_source
 from tuneyard.trainer.shelf import Shelf
+
+log = logging.getLogger(__name__)
 
 
 def load_model(recipe: Recipe, checkpoint: Checkpoint | None, calibration: Shelf | None, cache: Path) -> BuiltModel:
@@ -89,6 +92,12 @@ def export_starting_checkpoints(request: RunRequest) -> None:
     """Call it before the ranks join: in a process group, transformers saves a model on the first rank only."""
     for options in request.spec.models.values():
         if (folder := request.locations.get(options.name)) and ModelSource(name="", folder=folder).is_checkpoint:
+            if isinstance(Checkpoint.open(folder).manifest.recipe.compression, Quantize):
+                log.warning(
+                    "%s holds a quantized run's weights as they were before rounding. To go on with that run's model, "
+                    "use its compression with clip: false.",
+                    options.name,
+                )
             weights_folder(resolve_source(options, folder, request.cache.folder, None), options, request.cache.folder)
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, Tag
 from tuneyard.core.spec.data import DataSources
 from tuneyard.core.spec.types import Count, Section, Switch, by_type, one_of
 
-_UPDATE_FROM_REDUCTION = 0.4
+_REFIT_FROM_REDUCTION = 0.4
 
 
 class Calibration(Section):
@@ -56,7 +56,7 @@ class BasisSharing(Section):
     reduction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of the blocks' matrices to remove."""
     layers_per_basis: Count = 2
-    update: Switch = "auto"
+    refit: Switch = "auto"
     """Refit the coefficients to the compressed model's own inputs. `auto` does so from a reduction of 0.4."""
     export: Literal["shared", "dense"] = "shared"
     """`dense` multiplies the factors out, for runtimes that know only the original architecture."""
@@ -67,8 +67,8 @@ class BasisSharing(Section):
         return True
 
     @property
-    def updates(self) -> bool:
-        return self.reduction >= _UPDATE_FROM_REDUCTION if self.update == "auto" else self.update
+    def refits(self) -> bool:
+        return self.reduction >= _REFIT_FROM_REDUCTION if self.refit == "auto" else self.refit
 
 
 Compression = Annotated[
