@@ -8,30 +8,33 @@ import uvicorn
 from fastapi import FastAPI
 
 from tuneyard import __version__
-from tuneyard.core.broker import TASK, create_celery, queue_name
+from tuneyard.core.broker import create_celery
+from tuneyard.core.durable_store import DurableStore
 from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
-from tuneyard.core.store import JobStore
 from tuneyard.service.context import Backend
 from tuneyard.service.errors import documented, install_error_handlers
-from tuneyard.service.routes import events, files, jobs, operations, outputs
+from tuneyard.service.polling import JobReader
+from tuneyard.service.routes import control, events, files, jobs, operations, outputs
 from tuneyard.service.scheduler import Scheduler
+
+# How long a request waits for a frozen Redis before it gets a 503.
+_REDIS_TIMEOUT_SECONDS = 2
 
 
 def create_app(settings: Settings, redis_url: str) -> FastAPI:
-    backend = Backend(settings, JobStore(redis_url), Storage(settings.storage).create())
-    celery = create_celery(redis_url)
-
-    def invite(worker: str, job_id: str, token: int) -> None:
-        celery.send_task(TASK, args=(job_id, token), queue=queue_name(worker), retry=False)
+    storage = Storage(settings.storage).create()
+    reader = JobReader(redis_url, _REDIS_TIMEOUT_SECONDS)
+    backend = Backend(settings, DurableStore(redis_url, storage, _REDIS_TIMEOUT_SECONDS), storage, reader)
 
     @asynccontextmanager
     async def scheduling(_: FastAPI) -> AsyncIterator[None]:
         stop = threading.Event()
-        scheduler = Scheduler(backend.store, invite, settings)
+        scheduler = Scheduler(DurableStore(redis_url, storage), create_celery(redis_url), settings)
         threading.Thread(target=scheduler.run, args=(stop,), name="scheduler", daemon=True).start()
         yield
         stop.set()
+        await reader.close()
 
     app = FastAPI(
         title="Tuneyard",
@@ -44,7 +47,7 @@ def create_app(settings: Settings, redis_url: str) -> FastAPI:
     )
     app.state.backend = backend
     install_error_handlers(app)
-    for routes in (files, jobs, events, outputs, operations):
+    for routes in (jobs, control, files, events, outputs, operations):
         app.include_router(routes.router)
     return app
 

@@ -3,19 +3,23 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, HTTPException, Request
 
+from tuneyard.core.durable_store import DurableStore
 from tuneyard.core.jobs import JobRecord
 from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
-from tuneyard.core.store import JobStore
+from tuneyard.service.polling import JobReader
+
+MAX_BODY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Backend:
     settings: Settings
-    store: JobStore
+    store: DurableStore
     storage: Storage
+    reader: JobReader
 
 
 async def _backend(request: Request) -> Backend:
@@ -30,3 +34,15 @@ def _job(job_id: str, backend: UsesBackend) -> JobRecord:
 
 
 UsesJob = Annotated[JobRecord, Depends(_job)]
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"A spec may have {MAX_BODY_BYTES:,} bytes. Upload data with POST /files.")
+    return bytes(body)
+
+
+UsesBody = Annotated[bytes, Depends(_body)]

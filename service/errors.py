@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from redis import RedisError
 from starlette.exceptions import HTTPException
 
+from tuneyard.core.durable_store import RebuildingError
 from tuneyard.core.spec_parsing import Problem, SpecError
 from tuneyard.core.store import UnknownJobError
 from tuneyard.core.transitions import ConflictError
@@ -63,6 +64,10 @@ def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ConflictError)
     async def conflict(_: Request, error: ConflictError) -> JSONResponse:
         return _respond(409, str(error))
+
+    @app.exception_handler(RebuildingError)
+    async def rebuilding(_: Request, error: RebuildingError) -> JSONResponse:
+        return _respond(503, str(error))
 
     @app.exception_handler(RedisError)
     async def redis_down(_: Request, error: RedisError) -> JSONResponse:

@@ -1,39 +1,47 @@
-"""Reaping expired leases and offering jobs to workers. Any number of replicas can do so at once."""
+"""Keeping the store whole, reaping expired leases and offering jobs. Any number of replicas can do so at once."""
 
 import logging
+import math
 import threading
-from collections.abc import Callable
+import time
 from contextlib import suppress
 
+from celery import Celery
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from tuneyard.core import transitions
+from tuneyard.core import keys, transitions
+from tuneyard.core.broker import PROBE, TASK
+from tuneyard.core.durable_store import DurableStore
+from tuneyard.core.jobs import Waiting
+from tuneyard.core.leases import Ticket
 from tuneyard.core.settings import Settings
-from tuneyard.core.store import JobStore, PlacementRaceError, UnknownJobError
+from tuneyard.core.store import PlacementRaceError, UnknownJobError
 from tuneyard.core.transitions import ConflictError
-from tuneyard.service.placement import place
+from tuneyard.core.workers import SetAsideCode, WorkerRecord
+from tuneyard.service.placement import Plan, place
 
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1
-
-# Sends a worker a job's id and the token of its offer.
-Invite = Callable[[str, str, int], None]
+# Replicas write only the reasons that changed as they saw it, so now and then each writes them all.
+_REWRITE_REASONS_SECONDS = 10
 
 
 class Scheduler:
-    def __init__(self, store: JobStore, invite: Invite, settings: Settings) -> None:
+    def __init__(self, store: DurableStore, celery: Celery, settings: Settings) -> None:
         self._store = store
-        self._invite = invite
+        self._celery = celery
         self._settings = settings
+        self._done_at: dict[str, float] = {}
+        self._reasons: dict[str, Waiting] = {}
+        self._heard_redis_at = math.inf
+        self._reap_from = 0.0
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
             try:
-                self.reap()
-                with suppress(PlacementRaceError):
-                    self.offer()
+                self.run_round()
                 self._store.wait_for_change(_ROUND_SECONDS)
             except (RedisError, OperationalError) as error:
                 log.warning("The scheduler is waiting for Redis: %s", error)
@@ -42,31 +50,76 @@ class Scheduler:
                 log.exception("A scheduling round failed.")
                 stop.wait(_ROUND_SECONDS)
 
-    def reap(self) -> None:
-        now = self._store.now()
-        expired = [ticket for ticket in self._store.tickets() if ticket.lease and ticket.lease.expires_at <= now]
-        # After Redis restarts, live workers need one lease's time to show that they are.
-        if expired and self._store.uptime() >= self._settings.lease_seconds:
-            for ticket in expired:
-                with suppress(ConflictError, UnknownJobError):
-                    self._store.apply(ticket.job_id, transitions.expire)
+    def run_round(self) -> None:
+        store, settings = self._store, self._settings
+        if restored := store.rebuild_if_needed(settings.lease_seconds):
+            log.warning("Restored %d jobs from storage.", restored)
+            self._done_at.clear()
+        placements, tickets, now = store.placements(), store.tickets(), store.now()
+        # After an outage, live workers need one lease's time to show that they are.
+        if now - self._heard_redis_at > max(settings.worker_silence_seconds, 3 * _ROUND_SECONDS):
+            self._reap_from = now + settings.lease_seconds
+        self._heard_redis_at = now
+        workers = store.workers.all(settings.worker_silence_seconds)
+        with suppress(PlacementRaceError):
+            self._carry_out(place(tickets, workers, now, preempt=settings.preemption), placements)
+        if self._is_due("upkeep", _ROUND_SECONDS / 2):
+            self._tend_leases(tickets, now)
+            self._probe(workers)
+            store.catch_up()
 
-    def offer(self) -> None:
-        """A lost invitation needs no care: its offer expires, and the job is placed again."""
-        placements = self._store.placements()
-        capacities = {
-            worker.name: worker.slots for worker in self._store.workers(self._settings.worker_silence_seconds)
-        }
-        for job_id, stage, worker, slots in place(self._store.tickets(), capacities, self._store.now()):
+    def _is_due(self, chore: str, seconds: float) -> bool:
+        is_due = time.monotonic() - self._done_at.get(chore, -math.inf) >= seconds
+        if is_due:
+            self._done_at[chore] = time.monotonic()
+        return is_due
+
+    def _carry_out(self, plan: Plan, placements: int) -> None:
+        seconds = self._settings.worker_silence_seconds
+        for ticket, slots in plan.placements:
             with suppress(ConflictError, UnknownJobError):
                 job = self._store.apply(
-                    job_id,
-                    transitions.offer,
-                    placements=placements,
-                    stage=stage,
-                    worker=worker,
-                    slots=slots,
-                    seconds=self._settings.worker_silence_seconds,
+                    ticket.job_id, transitions.offer, placements=placements, ticket=ticket, slots=slots, seconds=seconds
                 )
                 placements += 1
-                self._invite(worker, job_id, job.leases_given)
+                for worker in slots:
+                    self._send(worker, TASK, job.id, job.leases_given)
+        for victim, in_favour_of in plan.preemptions:
+            assert victim.lease is not None
+            with suppress(ConflictError, UnknownJobError):
+                self._store.apply(
+                    victim.job_id, transitions.preempt, token=victim.lease.token, in_favour_of=in_favour_of
+                )
+        self._explain(plan.waiting)
+
+    def _explain(self, reasons: dict[str, Waiting]) -> None:
+        before = self._reasons
+        if self._is_due("reasons", _REWRITE_REASONS_SECONDS):
+            self._store.explain(reasons, instead_of=None)
+        else:
+            changed = {job: new for job, new in reasons.items() if (old := before.get(job)) is not new and old != new}
+            self._store.explain(changed, instead_of=[job for job in before if job not in reasons])
+        self._reasons = reasons
+
+    def _tend_leases(self, tickets: list[Ticket], now: float) -> None:
+        held = [
+            (each.job_id, each.lease.token, member) for each in tickets if each.lease for member in each.lease.present
+        ]
+        may_reap = now >= self._reap_from and self._store.uptime() >= self._settings.lease_seconds
+        for job_id, token, member in held:
+            if member.expires_at <= now and may_reap:
+                with suppress(ConflictError, UnknownJobError):
+                    self._store.apply(job_id, transitions.expire, token=token, worker=member.worker)
+                    if member.claim is None:
+                        self._store.workers.note_missed_offer(member.worker)
+            elif member.claim is None:
+                self._send(member.worker, TASK, job_id, token)  # The first invitation may have been lost.
+
+    def _probe(self, workers: list[WorkerRecord]) -> None:
+        if self._is_due("probes", self._settings.worker_silence_seconds):
+            for worker in workers:
+                if worker.set_aside and worker.set_aside.code is SetAsideCode.NOT_CONSUMING:
+                    self._send(worker.name, PROBE)
+
+    def _send(self, worker: str, task: str, *arguments: object) -> None:
+        self._celery.send_task(task, args=arguments, queue=keys.queue(worker), retry=False)

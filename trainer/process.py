@@ -1,13 +1,12 @@
 """A rank's process: its logging, and turning however it ends into one event."""
 
-import errno
 import logging
 import os
 import warnings
 from pathlib import Path
 
 from tuneyard.core import runs
-from tuneyard.core.errors import ErrorCode, Failure, RunError
+from tuneyard.core.errors import DISK_FULL, ErrorCode, Failure, RunError, is_disk_full
 from tuneyard.core.runs import Failed, Finished, Outcome, RunRequest, Stage, Stopped
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.stopping import StopRequested
@@ -73,17 +72,9 @@ def describe_failure(error: Exception) -> Failure:
         return error.failure
     text = str(error).strip()
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        return Failure(
-            code=ErrorCode.OUT_OF_MEMORY,
-            message="The run ran out of memory. Lower resources.micro_batch_tokens, turn on "
-            "resources.gradient_checkpointing, raise resources.zero_stage or set resources.offload; "
-            "none of these changes the result.",
-        )
-    # safetensors reports a full disk in its own exception, with only the text to go by.
-    if any(os.strerror(number) in text for number in (errno.ENOSPC, errno.EDQUOT)):
-        return Failure(
-            code=ErrorCode.DISK_FULL,
-            message="The disk is full. Free some space or lower checkpoint.keep, then run the job again.",
-        )
+        # The launcher knows what can be done about it.
+        return Failure(code=ErrorCode.OUT_OF_MEMORY, message="The run ran out of memory.")
+    if is_disk_full(error):
+        return DISK_FULL
     cause = f"{type(error).__name__}: {text.partition(chr(10))[0][:300]}"
     return Failure(code=ErrorCode.TRAINER_CRASHED, message=f"The trainer crashed ({cause}). See {runs.LOG}.")

@@ -12,12 +12,21 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
+from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 
 T = TypeVar("T")
 
 # Ranks wait for one another through downloads and data preparation. A dead rank is the launcher's to notice.
 _TIMEOUT = timedelta(hours=24)
+
+
+def _meet(rendezvous: runs.Rendezvous, index: int, count: int) -> Any:
+    """Rank 0 serves on a socket that its worker has held since choosing the port, so no other job can take it."""
+    listener = int(os.environ[runs.LISTENER_FD]) if index == 0 else None
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        rendezvous.address, rendezvous.port, count, is_master=index == 0, timeout=_TIMEOUT, master_listen_fd=listener
+    )
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,16 @@ class Ranks:
         # Otherwise DeepSpeed's first start on a CPU spends minutes compiling an all-reduce, and needs a compiler.
         # It reads no other entry of this table, and filling the table in would take seconds more.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+        backend = "nccl" if device_type == "cuda" else "gloo"
+        if rendezvous := os.environ.get(runs.RENDEZVOUS):
+            store = _meet(runs.Rendezvous.model_validate_json(rendezvous), index, count)
+            bound = device if device_type == "cuda" else None
+            dist.init_process_group(
+                backend, store=store, rank=index, world_size=count, timeout=_TIMEOUT, device_id=bound
+            )
+        # DeepSpeed adopts a process group that exists. The ranks of one node meet in a file, and need no port.
         deepspeed.init_distributed(
-            "nccl" if device_type == "cuda" else "gloo",
+            backend,
             auto_mpi_discovery=False,
             init_method=(scratch / "rendezvous").as_uri(),
             rank=index,

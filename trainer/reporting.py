@@ -3,6 +3,7 @@
 import os
 
 from tuneyard.core.runs import Advanced, Checkpointed, Outcome, Phase, Progress, Update
+from tuneyard.core.watchdog import note_work
 
 
 class Reporter:
@@ -19,6 +20,7 @@ class Reporter:
 
     def advance(self, phase: Phase, **changes: float | None) -> None:
         """Enter or go on with a phase. `changes` are fields of `Progress`."""
+        note_work()
         self._progress = self._progress.model_copy(update={"phase_fraction": None} | changes)
         if self._is_main:
             self.send(Advanced(phase=phase, progress=self._progress))

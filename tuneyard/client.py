@@ -22,8 +22,9 @@ from tuneyard.core import runs
 from tuneyard.core.files import hidden_twin
 from tuneyard.core.jobs import Artifact, Job, Status, StoredFile
 from tuneyard.core.settings import Settings
+from tuneyard.core.workers import Worker
 
-__all__ = ["Artifact", "Client", "ClientError", "Job", "Status", "StoredFile"]
+__all__ = ["Artifact", "Client", "ClientError", "Job", "Status", "StoredFile", "Worker"]
 
 _PATIENCE_SECONDS = 120
 
@@ -99,11 +100,22 @@ class Client:
                 time.sleep(1)
 
     def wait(self, job_id: str) -> Job:
-        """The job once it has ended, however it ended."""
+        """The job once it has ended, however it ended. A paused job has not."""
         return next(job for job in self.watch(job_id) if job.status.has_ended)
 
     def cancel(self, job_id: str) -> Job:
         return Job.model_validate(self._json("POST", f"{_job_path(job_id)}/cancel"))
+
+    def pause(self, job_id: str) -> Job:
+        return Job.model_validate(self._json("POST", f"{_job_path(job_id)}/pause"))
+
+    def resume(self, job_id: str, *, resources: Mapping[str, Any] | None = None) -> Job:
+        """Go on with a paused, failed or cancelled job. `resources` holds the keys to change."""
+        body = {"resources": dict(resources or {})}
+        return Job.model_validate(self._json("POST", f"{_job_path(job_id)}/resume", json=body))
+
+    def workers(self) -> list[Worker]:
+        return [Worker.model_validate(each) for each in self._json("GET", "/workers")["data"]]
 
     def delete(self, job_id: str) -> None:
         with self._request("DELETE", _job_path(job_id)):

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import secrets
+import signal
 import socket
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,13 +15,17 @@ from celery import bootsteps, signals
 from redis import RedisError
 
 from tuneyard import __version__
-from tuneyard.core.broker import TASK, create_celery, queue_name
+from tuneyard.core import keys
+from tuneyard.core.broker import PROBE, TASK, create_celery
+from tuneyard.core.durable_store import DurableStore
 from tuneyard.core.hardware import visible_gpus
-from tuneyard.core.jobs import WorkerRecord
 from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
-from tuneyard.core.store import JobStore
-from tuneyard.worker.attempt import Host, take_up_offer
+from tuneyard.core.workers import WorkerRecord
+from tuneyard.worker.attempt import take_up_offer
+from tuneyard.worker.network import own_address
+from tuneyard.worker.self_test import find_gpu_fault
+from tuneyard.worker.tenure import Host
 
 log = logging.getLogger(__name__)
 
@@ -33,31 +38,51 @@ def run_worker(settings: Settings, redis_url: str) -> int:
         host=socket.gethostname(),
         pid=os.getpid(),
         version=__version__,
+        pool=settings.pool,
+        address=str(settings.node_address or own_address(redis_url)),
         gpus=gpus,
         slots=len(gpus) or settings.cpu_slots,
         seen_at=datetime.now(UTC),
+        set_aside=find_gpu_fault(gpus, settings),
     )
     # Celery tells only the main process of a shutdown; its forked pool reads it from shared memory.
     draining = multiprocessing.RawValue(ctypes.c_bool, False)
-    host = Host(record, settings, JobStore(redis_url), Storage(settings.storage).create(), lambda: bool(draining.value))
+    storage = Storage(settings.storage).create()
+    host = Host(record, settings, DurableStore(redis_url, storage), storage, lambda: bool(draining.value))
 
     def start_draining(**_: Any) -> None:
-        with suppress(RedisError):
-            host.store.withdraw(record.name)
         draining.value = True
+        with suppress(RedisError):
+            host.store.workers.withdraw(record.name)
+
+    def answer_probe() -> None:
+        with suppress(RedisError):
+            host.store.workers.note_consuming(record.name)
+
+    def pass_on(*_: Any) -> None:
+        if not draining.value:
+            draining.value = True
+            os.kill(record.pid, signal.SIGTERM)
 
     def task(job_id: str, token: int) -> None:
-        take_up_offer(host, job_id, token)
+        # systemd, and a machine that shuts down, send SIGTERM to every process. Here it would end the ranks unsaved.
+        celerys = signal.signal(signal.SIGTERM, pass_on)
+        try:
+            answer_probe()
+            take_up_offer(host, job_id, token)
+        finally:
+            signal.signal(signal.SIGTERM, celerys)
 
     signals.worker_shutting_down.connect(start_draining, weak=False)
     app = create_celery(redis_url)
     app.task(name=TASK)(task)
+    app.task(name=PROBE)(answer_probe)
     app.steps["consumer"].add(_announcer(host))
     worker = app.Worker(
         hostname=record.name,
-        queues=[queue_name(record.name)],
+        queues=[keys.queue(record.name)],
         pool="prefork",
-        concurrency=record.slots + 1,  # Preparation takes no slot.
+        concurrency=record.slots + 2,  # Preparation takes no slot, and a stale attempt may be on its way out.
         without_mingle=True,
         without_gossip=True,
         without_heartbeat=True,
@@ -65,6 +90,8 @@ def run_worker(settings: Settings, redis_url: str) -> int:
         loglevel="WARNING",
     )
     log.info("%s offers %d %s.", record.name, record.slots, "GPUs" if gpus else "CPU slots")
+    if record.set_aside is not None:
+        log.error("%s takes no jobs. %s", record.name, record.set_aside.message)
     worker.start()
     return int(worker.exitcode or 0)
 
@@ -87,6 +114,6 @@ def _announcer(host: Host) -> type:
         def announce(self) -> None:
             if not host.is_draining():
                 with suppress(RedisError):
-                    host.store.announce(host.record)
+                    host.store.workers.announce(host.record)
 
     return Announcer

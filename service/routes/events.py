@@ -36,12 +36,13 @@ async def stream_events(
         while True:
             # The job first: if it has ended, the events read after it include its last.
             job = await run_in_threadpool(backend.store.get, job.id)
+            last_status = job.status
             for event_id, event in await run_in_threadpool(backend.store.events, job.id, last_event_id):
                 last_event_id = event_id
                 yield ServerSentEvent(event=event.type, id=event_id, data=event)
-                if event.status.has_ended:
-                    return
-            if job.status.has_ended:
+                last_status = event.status
+            # Not at the first event that ends it: a job that failed or was cancelled may have been resumed.
+            if last_status.has_ended:
                 return
             current = job.model_dump(mode="json", include={"status", "phase", "attempt", "progress"})
             if current != shown:

@@ -1,22 +1,22 @@
-import hashlib
-from itertools import islice
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from tuneyard.core import transitions
-from tuneyard.core.jobs import Job, Status, new_id
+from tuneyard.core.jobs import Job, JobRecord, Status, new_id
 from tuneyard.core.locations import Locator
 from tuneyard.core.spec import Spec
 from tuneyard.core.spec_parsing import parse_json, parse_spec
+from tuneyard.core.store import spec_hash
 from tuneyard.core.transitions import ConflictError
-from tuneyard.service.context import UsesBackend, UsesJob
+from tuneyard.service.context import Backend, UsesBackend, UsesBody
 from tuneyard.service.errors import documented
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
-MAX_SPEC_BYTES = 1 << 20
+# Names have no index, so a search by name ends its page after this many jobs, however few matched.
+_MOST_SEARCHED = 1000
 
 _SMALLEST = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": {"train": "file-0123456789abcdef"}}
 SPEC_EXAMPLES: dict[str, dict[str, Any]] = {
@@ -44,16 +44,7 @@ _SPEC_BODY = {
 }
 
 
-async def _body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_SPEC_BYTES:
-            raise HTTPException(413, f"A spec may have {MAX_SPEC_BYTES:,} bytes. Upload data with POST /files.")
-    return bytes(body)
-
-
-def _spec(body: Annotated[bytes, Depends(_body)], backend: UsesBackend) -> Spec:
+def _spec(body: UsesBody, backend: UsesBackend) -> Spec:
     spec = parse_spec(parse_json(body))
     Locator(backend.settings, backend.storage, backend.store).locate(spec)
     return spec
@@ -81,13 +72,9 @@ def create_job(
     idempotency_key: Annotated[str | None, Header(description="Makes the request safe to repeat for a week.")] = None,
 ) -> Job:
     """Validate a spec and queue it. The answer comes once the job is on disk."""
-    new = backend.store.new_record(new_id("job"), spec)
-    backend.storage.add_job(new)
-    job = backend.store.add(new, hashlib.sha256(idempotency_key.encode()).hexdigest() if idempotency_key else None)
-    if job.id != new.id:
-        backend.storage.remove_job(new.id)
-        if job.spec != spec:
-            raise ConflictError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
+    job = backend.store.submit(new_id("job"), spec, idempotency_key)
+    if job.submitted_hash != spec_hash(spec):
+        raise ConflictError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
     response.headers["Location"] = f"/jobs/{job.id}"
     return job.public()
 
@@ -108,30 +95,25 @@ def list_jobs(
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")] = None,
 ) -> JobPage:
     """List jobs, newest first. Paging is not disturbed by jobs that are added or deleted meanwhile."""
-    matching = (
-        job
-        for job in backend.store.newest_first(status, None if cursor is None else int(cursor), page=max(limit + 1, 20))
-        if (not name or name.casefold() in (job.name or "").casefold()) and model in (None, job.spec.model_options.name)
-    )
-    jobs = list(islice(matching, limit + 1))
-    has_more = len(jobs) > limit
-    next_cursor = str(jobs[limit - 1].sequence) if has_more else None
-    return JobPage(data=[job.public() for job in jobs[:limit]], has_more=has_more, next_cursor=next_cursor)
+    backend.store.require_whole()
+    jobs: list[JobRecord] = []
+    last = next_cursor = None
+    newest = backend.store.newest_first(status, None if cursor is None else int(cursor), max(limit + 1, 20), model)
+    for searched, job in enumerate(newest):
+        is_match = not name or name.casefold() in (job.name or "").casefold()
+        if searched == _MOST_SEARCHED or (is_match and len(jobs) == limit):
+            next_cursor = str(last)
+            break
+        jobs += [job] * is_match
+        last = job.sequence
+    reasons = backend.store.reasons([job.id for job in jobs])
+    shown = [job.public(reason) for job, reason in zip(jobs, reasons, strict=True)]
+    return JobPage(data=shown, has_more=next_cursor is not None, next_cursor=next_cursor)
 
 
-@router.get("/{job_id}", responses=documented(404))
-def get_job(job: UsesJob) -> Job:
-    return job.public()
-
-
-@router.post("/{job_id}/cancel", responses=documented(404, 409))
-def cancel_job(job_id: str, backend: UsesBackend) -> Job:
-    """Ask a job to stop. A running one becomes `cancelled` once its ranks are gone."""
-    return backend.store.apply(job_id, transitions.cancel).public()
-
-
-@router.delete("/{job_id}", status_code=204, responses=documented(404, 409))
-def delete_job(job_id: str, backend: UsesBackend) -> None:
-    """Delete a job that has ended, with its model, checkpoints and log."""
-    backend.store.delete(job_id)
-    backend.storage.remove_job(job_id)
+@router.get("/{job_id}", response_model=Job, responses=documented(404))
+async def get_job(job_id: str, request: Request) -> Response:
+    backend: Backend = request.app.state.backend
+    # The store can tell a job that does not exist from one that is yet to be restored.
+    job = await backend.reader.find(job_id) or (await run_in_threadpool(backend.store.get, job_id)).public()
+    return Response(job.model_dump_json(), media_type="application/json")

@@ -1,20 +1,16 @@
 """Workers and health."""
 
+from collections import defaultdict
 from typing import Literal
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from tuneyard import __version__
-from tuneyard.core.jobs import WorkerRecord
+from tuneyard.core.workers import Worker
 from tuneyard.service.context import UsesBackend
 
 router = APIRouter(tags=["operations"])
-
-
-class Worker(WorkerRecord):
-    free_slots: int
-    jobs: list[str] = Field(description="The jobs that it is preparing or training.")
 
 
 class WorkerList(BaseModel):
@@ -28,11 +24,16 @@ class Health(BaseModel):
 
 @router.get("/workers")
 def list_workers(backend: UsesBackend) -> WorkerList:
-    leases = {ticket.job_id: ticket.lease for ticket in backend.store.tickets() if ticket.lease}
-    workers = []
-    for worker in backend.store.workers(backend.settings.worker_silence_seconds):
-        held = {job_id: len(lease.slots) for job_id, lease in leases.items() if lease.worker == worker.name}
-        workers.append(Worker(**dict(worker), free_slots=worker.slots - sum(held.values()), jobs=sorted(held)))
+    held: dict[str, dict[str, int]] = defaultdict(dict)
+    for ticket in backend.store.tickets():
+        for member in ticket.lease.present if ticket.lease else ():
+            held[member.worker][ticket.job_id] = len(member.slots)
+    workers = [
+        Worker(
+            **dict(worker), free_slots=worker.slots - sum(held[worker.name].values()), jobs=sorted(held[worker.name])
+        )
+        for worker in backend.store.workers.all(backend.settings.worker_silence_seconds)
+    ]
     return WorkerList(data=workers)
 
 
@@ -44,8 +45,8 @@ async def alive() -> Health:
 
 @router.get("/readyz")
 def ready(backend: UsesBackend) -> Health:
-    """Whether jobs can be accepted: Redis answers and storage is writable."""
-    backend.store.now()
+    """Whether jobs can be accepted: Redis answers and is not being rebuilt, and storage is writable."""
+    backend.store.require_whole()
     if not backend.storage.is_writable():
         raise HTTPException(503, "The service's storage is not writable. Check TUNEYARD_STORAGE.")
     return Health()

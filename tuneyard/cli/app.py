@@ -4,7 +4,7 @@ import click
 from pydantic import ValidationError
 
 from tuneyard import __version__
-from tuneyard.cli import local, remote, servers
+from tuneyard.cli import control, local, remote, servers
 from tuneyard.client import ClientError
 from tuneyard.core.errors import RunError
 from tuneyard.core.spec_parsing import SpecError
@@ -31,7 +31,7 @@ class _Commands(click.Group):
             raise click.ClickException(f"{error.filename}: {error.strerror}") from error
 
 
-@click.group(cls=_Commands, commands=[*servers.COMMANDS, *local.COMMANDS, *remote.COMMANDS])
+@click.group(cls=_Commands, commands=[*servers.COMMANDS, *local.COMMANDS, *remote.COMMANDS, *control.COMMANDS])
 @click.version_option(__version__)
 def main() -> None:
     """Fine-tune language models, as a service or on the spot."""

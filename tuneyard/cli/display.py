@@ -6,9 +6,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from tuneyard.core.jobs import Job
+from tuneyard.core.jobs import Job, Status
 from tuneyard.core.runs import Phase
 from tuneyard.core.text import printable
+from tuneyard.core.workers import Worker
 
 
 def _steps(job: Job) -> str:
@@ -17,7 +18,7 @@ def _steps(job: Job) -> str:
 
 def _activity(job: Job) -> str:
     progress = job.progress
-    parts = [job.status.value if job.phase is Phase.DONE else job.phase.value]
+    parts = [job.status.value if job.phase is Phase.DONE or job.status is Status.PAUSED else job.phase.value]
     if progress.phase_fraction is not None:
         parts.append(f"{progress.phase_fraction:.0%}")
     if progress.loss is not None:
@@ -26,6 +27,8 @@ def _activity(job: Job) -> str:
         parts.append(f"eval loss {progress.eval_loss:.4f}")
     if job.phase is Phase.TRAINING and progress.tokens_per_second is not None:
         parts.append(f"{progress.tokens_per_second:.0f} tokens/s")
+    if job.waiting is not None:
+        parts.append(job.waiting.message)
     return "  ".join(parts)
 
 
@@ -46,6 +49,19 @@ def print_jobs(jobs: Iterable[Job]) -> None:
     Console(markup=False, emoji=False).print(table)
 
 
+def print_workers(workers: list[Worker]) -> None:
+    table = Table(Column("Worker", no_wrap=True), "Pool", "Hardware", "Free", "Jobs", box=None)
+    for worker in workers:
+        hardware = ", ".join(dict.fromkeys(gpu.model for gpu in worker.gpus)) or "CPU"
+        free = "set aside" if worker.set_aside else f"{worker.free_slots}/{worker.slots}"
+        table.add_row(*map(printable, (worker.name, worker.pool, hardware, free, " ".join(worker.jobs))))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(table)
+    for worker in workers:
+        if worker.set_aside:
+            console.print(printable(f"{worker.name}: {worker.set_aside.message}"))
+
+
 def show_progress(states: Iterable[Job]) -> Job:
     """A bar in a terminal, and a line per change elsewhere. Returns the last state."""
     console = Console(stderr=True, highlight=False)
@@ -54,7 +70,8 @@ def show_progress(states: Iterable[Job]) -> Job:
         task, shown = bar.add_task("", total=None), None
         for job in states:
             bar.update(task, description=_activity(job), completed=job.progress.step, total=job.progress.total_steps)
-            if not console.is_terminal and job.phase is not Phase.DONE and (job.phase, job.progress.step) != shown:
+            state = (job.status, job.phase, job.progress.step, job.waiting)
+            if not console.is_terminal and job.phase is not Phase.DONE and state != shown:
                 console.print(_activity(job))
-                shown = (job.phase, job.progress.step)
+                shown = state
     return job

@@ -6,7 +6,7 @@ import click
 
 _MODULES = {
     "service": ("fastapi", "uvicorn", "celery", "redis"),
-    "worker": ("celery", "redis", "torch", "transformers", "deepspeed", "datasets", "peft"),
+    "worker": ("celery", "redis", "psutil", "torch", "transformers", "deepspeed", "datasets", "peft"),
 }
 
 

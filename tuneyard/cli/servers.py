@@ -51,8 +51,14 @@ def worker() -> None:
     """Run a worker on this machine's GPUs, or its CPU."""
     require("worker")
     from tuneyard.worker.app import run_worker
+    from tuneyard.worker.network import interface_of
 
-    raise SystemExit(run_worker(*_start_server()))
+    settings, redis_url = _start_server()
+    if settings.node_address is not None and interface_of(str(settings.node_address)) is None:
+        raise click.ClickException(
+            f"TUNEYARD_NODE_ADDRESS: no interface of this machine has {settings.node_address}; correct it or unset it"
+        )
+    raise SystemExit(run_worker(settings, redis_url))
 
 
 COMMANDS = [up, serve, worker]

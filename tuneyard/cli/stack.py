@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -113,8 +114,12 @@ def run_stack(settings: Settings, home: Path, port: int, workers: int) -> None:
         api = _Child("The API", [*tuneyard, "serve", "--port", str(port)], shared)
         crew = [_Child("A worker", [*tuneyard, "worker"], shared | share) for share in shares]
 
+        began = datetime.fromtimestamp(store.now(), UTC)
+
         def is_ready() -> bool:
-            pids = {worker.pid for worker in store.workers(settings.worker_silence_seconds)}
+            pids = {
+                worker.pid for worker in store.workers.all(settings.worker_silence_seconds) if worker.seen_at >= began
+            }
             return {child.process.pid for child in crew} <= pids and httpx.get(
                 f"{url}/readyz", trust_env=False
             ).is_success

@@ -5,10 +5,8 @@ from celery import Celery
 from tuneyard.core.store import SOCKET_TIMEOUT_SECONDS
 
 TASK = "tuneyard.take_up_offer"
-
-
-def queue_name(worker: str) -> str:
-    return f"tuneyard.worker.{worker}"
+# Shows that a worker consumes its queue again.
+PROBE = "tuneyard.answer_probe"
 
 
 def create_celery(redis_url: str) -> Celery:

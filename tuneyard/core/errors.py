@@ -1,5 +1,7 @@
 """The ways in which a run can fail."""
 
+import errno
+import os
 from enum import StrEnum
 
 from pydantic import BaseModel, Field
@@ -21,14 +23,16 @@ class ErrorCode(StrEnum):
     RESUME_MISMATCH = "resume_mismatch"
     CHECKPOINT_UNUSABLE = "checkpoint_unusable"
     EXPORT_CHECK_FAILED = "export_check_failed"
+    TIME_LIMIT_REACHED = "time_limit_reached"
     HUB_UNREACHABLE = "hub_unreachable"
     TRAINER_CRASHED = "trainer_crashed"
+    STALLED = "stalled"
     WORKER_LOST = "worker_lost"
 
     @property
     def retryable(self) -> bool:
         """Whether another attempt could end differently."""
-        return self in (ErrorCode.HUB_UNREACHABLE, ErrorCode.TRAINER_CRASHED, ErrorCode.WORKER_LOST)
+        return self in (ErrorCode.HUB_UNREACHABLE, ErrorCode.TRAINER_CRASHED, ErrorCode.STALLED, ErrorCode.WORKER_LOST)
 
 
 class Failure(BaseModel):
@@ -36,6 +40,17 @@ class Failure(BaseModel):
 
     code: ErrorCode
     message: str = Field(description="The cause, and what to do about it.")
+
+
+DISK_FULL = Failure(
+    code=ErrorCode.DISK_FULL,
+    message="The disk is full. Free some space, then resume the job: its checkpoints are kept.",
+)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # safetensors reports a full disk in its own exception, with only the text to go by.
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 class RunError(Exception):

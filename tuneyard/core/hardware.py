@@ -1,8 +1,11 @@
-"""Finding this machine's GPUs without importing torch."""
+"""Looking at this machine without importing torch."""
 
 import os
+import re
 import shutil
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 from pydantic import BaseModel, Field
 
@@ -11,6 +14,15 @@ class Gpu(BaseModel):
     id: str = Field(description="As `CUDA_VISIBLE_DEVICES` takes it.")
     model: str
     memory_mib: int | None
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for want of memory: in this container, or else on the machine."""
+    for counters in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with suppress(OSError):
+            if found := re.search(r"^oom_kill (\d+)", Path(counters).read_text(), re.MULTILINE):
+                return int(found[1])
+    return 0
 
 
 def visible_gpus() -> list[Gpu]:

@@ -1,17 +1,17 @@
-"""Jobs, files and workers, as the API shows them and as the store keeps them."""
+"""Jobs and files, as the API shows them and as the store keeps them."""
 
 import re
 import secrets
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from tuneyard.core.errors import Failure
-from tuneyard.core.hardware import Gpu
+from tuneyard.core.leases import Lease, StopReason, Ticket
 from tuneyard.core.runs import Phase, Progress, Stage, Summary
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import Resources, Spec
 
 
 def new_id(kind: Literal["job", "file"]) -> str:
@@ -44,6 +44,22 @@ class Status(StrEnum):
         return self in (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
 
 
+class WaitingCode(StrEnum):
+    """Why a job is still queued."""
+
+    PARENT_JOB = "parent_job"
+    BACK_OFF = "back_off"
+    NO_WORKER = "no_worker"
+    TOO_LARGE = "too_large"
+    BUSY = "busy"
+    PREEMPTING = "preempting"
+
+
+class Waiting(BaseModel):
+    code: WaitingCode
+    message: str
+
+
 class Job(BaseModel):
     id: str
     name: str | None
@@ -52,8 +68,13 @@ class Job(BaseModel):
     attempt: int = Field(default=0, description="Counts from 1; 0 until training first starts.")
     progress: Progress = Progress()
     error: Failure | None = None
+    waiting: Waiting | None = Field(default=None, description="Why a queued job has no worker.")
     cancel_requested: bool = False
-    worker: str | None = Field(default=None, description="The worker that has the job now.")
+    pause_requested: bool = False
+    worker: str | None = Field(default=None, description="The worker that has the job now; of several, node 0.")
+    workers: list[str] = Field(default=[], description="The worker of each node.")
+    running_seconds: float = Field(default=0, description="What counts toward `resources.time_limit_minutes`.")
+    reduced_resources: Resources | None = Field(default=None, description="In use since it ran out of memory.")
     checkpoint_step: int | None = Field(default=None, description="The step of the newest checkpoint.")
     summary: Summary | None = None
     created_at: datetime
@@ -70,6 +91,11 @@ class EventType(StrEnum):
     STARTED = "started"
     CHECKPOINTED = "checkpointed"
     REQUEUED = "requeued"
+    RESTORED = "restored"
+    STOP_REQUESTED = "stop_requested"
+    PAUSE_REQUESTED = "pause_requested"
+    PAUSED = "paused"
+    RESUMED = "resumed"
     CANCEL_REQUESTED = "cancel_requested"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -81,59 +107,73 @@ class JobEvent(BaseModel):
 
     type: EventType
     message: str
+    reason: str | None = Field(default=None, description="Why an attempt ends: an error code, or a reason to stop.")
     time: datetime
     status: Status
     attempt: int
 
 
-class Lease(BaseModel):
-    """A worker's right to run a stage. Until it is claimed, it is an offer that holds the slots."""
+class Happened(NamedTuple):
+    """A transition's part of its event."""
 
-    token: int
-    stage: Stage
-    worker: str
-    slots: list[int]
-    claimed: bool = False
-    expires_at: float
-
-
-class Ticket(BaseModel):
-    """All that placement needs to know of an unfinished job."""
-
-    job_id: str
-    sequence: int
-    priority: int
-    stage: Stage
-    slots: int
-    not_before: float
-    after: str | None
-    lease: Lease | None
+    type: EventType
+    message: str
+    reason: str | None = None
 
 
 class JobRecord(Job):
     format_version: Literal[1] = 1
     sequence: int
+    # Counts the changes, so that the newer of two copies can be told.
+    revision: int = 1
+    idempotency_hash: str | None = None
+    submitted_hash: str | None = None
     prepared: bool = False
     lease: Lease | None = None
     leases_given: int = 0
     crashes_in_a_row: int = 0
+    # The worker of each crash since the job last got further.
+    suspects: list[str] = []
     not_before: float = 0
     # The attempt's folder that stands for the job. Only the holder of the lease can move it.
     output: str | None = None
 
-    def public(self) -> Job:
-        return Job.model_construct(**{name: getattr(self, name) for name in Job.model_fields})
+    def public(self, waiting: Waiting | None = None) -> Job:
+        shown = {name: getattr(self, name) for name in Job.model_fields}
+        shown["waiting"] = waiting if self.is_waiting else None
+        return Job.model_construct(**shown)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.status is Status.QUEUED and self.lease is None
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self.lease.stop if self.lease else None
+
+    @property
+    def spec_to_run(self) -> Spec:
+        return self.spec.model_copy(update={"resources": self.reduced_resources or self.spec.resources})
+
+    @property
+    def parents(self) -> list[tuple[str, str | None]]:
+        """The id and the step of each job that this one loads a model from."""
+        return [parent for model in self.spec.models.values() if (parent := parse_job_reference(model.name))]
 
     def ticket(self) -> Ticket:
-        parent = parse_job_reference(self.spec.model_options.name)
+        resources = self.spec.resources
         return Ticket(
             job_id=self.id,
             sequence=self.sequence,
             priority=self.spec.priority,
             stage=Stage.TRAIN if self.prepared else Stage.PREPARE,
-            slots=self.spec.resources.gpus_per_node if self.prepared else 0,
+            pool=resources.pool,
+            nodes=resources.nodes if self.prepared else 1,
+            slots=resources.gpus_per_node if self.prepared else 0,
+            paused=self.status is Status.PAUSED,
             not_before=self.not_before,
-            after=parent[0] if parent else None,
+            parents=tuple(job_id for job_id, _ in self.parents),
+            suspects=tuple(self.suspects),
             lease=self.lease,
         )
 
@@ -149,13 +189,3 @@ class StoredFile(BaseModel):
 class Artifact(BaseModel):
     path: str
     bytes: int
-
-
-class WorkerRecord(BaseModel):
-    name: str
-    host: str
-    pid: int
-    version: str
-    gpus: list[Gpu]
-    slots: int = Field(description="One per GPU, or the CPU slots of a machine without any. A rank takes one.")
-    seen_at: datetime

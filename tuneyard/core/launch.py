@@ -1,9 +1,11 @@
 """Starting the trainer's ranks and seeing them to their end, for a worker and for `tuneyard train` alike."""
 
 import contextlib
+import fcntl
 import os
 import selectors
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,15 +16,26 @@ from typing import Self
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, Failure
-from tuneyard.core.runs import Failed, Finished, Outcome, RunRequest, Stopped, Update
+from tuneyard.core.hardware import oom_kills
+from tuneyard.core.runs import Advanced, Failed, Finished, Outcome, Phase, RunRequest, Stopped, Update
 from tuneyard.core.settings import usable_cores
+from tuneyard.core.shrinking import with_remedy
+from tuneyard.core.watchdog import Watchdog
 
 
 class RankGroup:
     """One process per rank, in one process group. The ranks die with whoever holds this object."""
 
-    def __init__(self, request: RunRequest, environment: Mapping[str, str], gpu_ids: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        request: RunRequest,
+        environment: Mapping[str, str],
+        gpu_ids: Sequence[str] = (),
+        listener: socket.socket | None = None,
+    ) -> None:
+        """`listener` is the socket of the request's rendezvous, on node 0."""
         self._request = request
+        self._listener = listener
         self._environment = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // request.ranks)),
             # OpenMP's idle threads spin for milliseconds by default, which cripples runs that share their cores.
@@ -32,7 +45,8 @@ class RankGroup:
             "TORCHINDUCTOR_CACHE_DIR": str(request.cache.folder / "compiled"),
             **environment,
             "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
-            "WORLD_SIZE": str(request.ranks),
+            "WORLD_SIZE": str(request.world_size),
+            runs.RENDEZVOUS: request.rendezvous.model_dump_json() if request.rendezvous else "",
             "PYTHONUNBUFFERED": "1",
             "PYTHONUTF8": "1",
         }
@@ -43,6 +57,11 @@ class RankGroup:
         self._first_death: tuple[int, int] | None = None
         self._kill_at: float | None = None
         self._killed = False
+        self._phase = Phase.PREPARING
+        self._oom_kills = oom_kills()
+        self._has_stalled = False
+        self.watchdog = Watchdog(request.stall_seconds)
+        self.advances = 0
 
     def __enter__(self) -> Self:
         with self._cleanup as cleanup:
@@ -50,23 +69,31 @@ class RankGroup:
             (scratch / "request.json").write_text(self._request.model_dump_json(), encoding="utf-8")
             # Nothing is ever written to the lifeline: the ranks watch for its end, which kill -9 brings too.
             lifeline, held_end = os.pipe()
-            cleanup.callback(os.close, lifeline)
-            cleanup.callback(os.close, held_end)
+            self._pulses, pulse_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            for descriptor in (lifeline, held_end, self._pulses, pulse_end):
+                cleanup.callback(os.close, descriptor)
             cleanup.callback(self._kill)
             for rank in range(self._request.ranks):
-                self._start(rank, scratch, lifeline)
+                self._start(rank, scratch, {runs.LIFELINE_FD: lifeline, runs.PULSE_FD: pulse_end})
+            # A frozen or hung rank cannot watch, so the kernel too is told to kill the group when the pipe ends.
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -self._ranks[0].pid)
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _start(self, rank: int, scratch: Path, lifeline: int) -> None:
+    def _start(self, rank: int, scratch: Path, inherited: dict[str, int]) -> None:
         events, rank_end = os.pipe()
         self._cleanup.callback(os.close, events)
         self._selector.register(events, selectors.EVENT_READ, bytearray())
-        own = {"RANK": rank, "LOCAL_RANK": rank, runs.EVENTS_FD: rank_end, runs.LIFELINE_FD: lifeline}
-        with (self._request.output / runs.LOG).open("ab") as log, os.fdopen(rank_end, "wb"):
+        inherited[runs.EVENTS_FD] = rank_end
+        if rank == 0 and self._listener is not None:
+            inherited[runs.LISTENER_FD] = self._listener.fileno()
+        own = {"RANK": self._first_rank + rank, "LOCAL_RANK": rank, **inherited}
+        with os.fdopen(rank_end, "wb"), (self._request.output / self._request.log).open("ab") as log:
             process = subprocess.Popen(
                 # -P keeps the working folder, which may hold a user's files, off the import path.
                 [sys.executable, "-P", "-m", "tuneyard.trainer", str(scratch)],
@@ -74,10 +101,14 @@ class RankGroup:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=(rank_end, lifeline),
+                pass_fds=list(inherited.values()),
                 process_group=self._ranks[0].pid if self._ranks else 0,
             )
         self._ranks.append(process)
+
+    @property
+    def _first_rank(self) -> int:
+        return self._request.node * self._request.ranks
 
     @property
     def running(self) -> bool:
@@ -86,6 +117,7 @@ class RankGroup:
     def poll(self, timeout: float) -> list[Update]:
         """Wait briefly for the ranks' news. One rank's death ends them all, as the others would wait for ever."""
         updates = self._read(timeout)
+        self._watch(has_news=bool(updates))
         codes = [process.poll() for process in self._ranks]
         deaths = [(code, rank) for rank, code in enumerate(codes) if code]
         if deaths:
@@ -96,6 +128,17 @@ class RankGroup:
                 updates += self._read(0)
         return updates
 
+    def _watch(self, *, has_news: bool) -> None:
+        with contextlib.suppress(BlockingIOError):
+            has_news |= bool(os.read(self._pulses, 1 << 16))
+        if has_news:
+            self.advances += 1
+            self.watchdog.reset()
+        if self.watchdog.has_run_out() and self._kill_at is None:
+            # Each rank answers by writing where it is to the log.
+            self._signal(signal.SIGUSR1)
+            self._has_stalled, self._kill_at = True, time.monotonic() + 1
+
     def _read(self, timeout: float) -> list[Update]:
         updates = []
         for key, _ in self._selector.select(timeout):
@@ -104,6 +147,8 @@ class RankGroup:
                 self._selector.unregister(key.fd)
             *lines, key.data[:] = (key.data + received).split(b"\n")
             for event in map(runs.RUN_EVENT.validate_json, lines):
+                if isinstance(event, Advanced):
+                    self._phase = event.phase
                 if isinstance(event, Update):
                     updates.append(event)
                 else:
@@ -119,6 +164,7 @@ class RankGroup:
         self._kill_at = min(deadline, self._kill_at or deadline)
 
     def freeze(self, frozen: bool) -> None:
+        self.watchdog.reset()
         self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def _signal(self, number: int) -> None:
@@ -133,7 +179,10 @@ class RankGroup:
             process.wait()
 
     def outcome(self) -> Outcome:
-        """How the run ended. Ask once `running` is false."""
+        """How the run ended. Ask once, when `running` is false."""
+        return with_remedy(self._outcome(), self._request, self._phase)
+
+    def _outcome(self) -> Outcome:
         failures = [event for event in self._reported if isinstance(event, Failed)]
         for event in failures:
             if event.failure.code is not ErrorCode.TRAINER_CRASHED:
@@ -141,12 +190,26 @@ class RankGroup:
         for reported in self._reported:
             if isinstance(reported, Stopped) or (isinstance(reported, Finished) and self._first_death is None):
                 return reported
+        if self._has_stalled:
+            return self._failed(
+                ErrorCode.STALLED,
+                f"No rank advanced for {self._request.stall_seconds:g} s. {runs.LOG} shows where each one was. "
+                "If the run was only slow, raise TUNEYARD_STALL_SECONDS.",
+            )
         if self._kill_at is not None:
             return Stopped()
+        if self._request.node and self._first_death is None:
+            return Finished()  # Only rank 0 reports an end; these have done their part.
         code, rank = self._first_death or (0, 0)
         if failures and code > 0:
-            return failures[0]
+            return self._failed(ErrorCode.TRAINER_CRASHED, failures[0].failure.message)
+        # On a GPU, the remedies for running out of memory would only take more of the host's.
+        if code == -signal.SIGKILL and self._request.device == "cpu" and oom_kills() > self._oom_kills:
+            return self._failed(ErrorCode.OUT_OF_MEMORY, "The kernel killed a rank for want of memory.")
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
-        message = f"Rank {rank} {cause}.{advice} See {runs.LOG}, then run the job again."
-        return Failed(failure=Failure(code=ErrorCode.TRAINER_CRASHED, message=message))
+        message = f"Rank {self._first_rank + rank} {cause}.{advice} See {runs.LOG}, then run the job again."
+        return self._failed(ErrorCode.TRAINER_CRASHED, message)
+
+    def _failed(self, code: ErrorCode, message: str) -> Failed:
+        return Failed(failure=Failure(code=code, message=message.replace(runs.LOG, self._request.log)))

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from tuneyard.core.errors import Failure
-from tuneyard.core.settings import CacheSettings
-from tuneyard.core.spec import Spec
+from tuneyard.core.settings import DEFAULT_STALL_SECONDS, CacheSettings
+from tuneyard.core.spec import Resources, Spec
 
 MODEL = "model"
 ADAPTER = "adapter"
@@ -17,6 +17,7 @@ PLOTS = "plots"
 # Slow work from before the first step. Each file appears whole and never changes.
 GROUNDWORK = "groundwork"
 LOG = "train.log"
+ALL_LOGS = "train*.log"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 DATA_REPORT = "data_report.json"
@@ -29,6 +30,10 @@ MANIFEST = "manifest.json"
 # The descriptors that a rank inherits from its launcher.
 EVENTS_FD = "TUNEYARD_EVENTS_FD"
 LIFELINE_FD = "TUNEYARD_LIFELINE_FD"
+PULSE_FD = "TUNEYARD_PULSE_FD"
+LISTENER_FD = "TUNEYARD_LISTENER_FD"
+# For a run of several nodes, its `Rendezvous` as JSON.
+RENDEZVOUS = "TUNEYARD_RENDEZVOUS"
 
 
 def checkpoint_folder(output: Path, step: int) -> Path:
@@ -60,6 +65,13 @@ class Phase(StrEnum):
     DONE = "done"
 
 
+class Rendezvous(BaseModel):
+    """Where the ranks of several nodes meet: a socket that node 0 listens on."""
+
+    address: str
+    port: int
+
+
 class RunRequest(BaseModel):
     stage: Stage
     spec: Spec
@@ -70,9 +82,22 @@ class RunRequest(BaseModel):
     device: Literal["cpu", "cuda"] = "cpu"
     # A queued job keeps the inputs it was prepared with. A local run may start over while it has nothing to lose.
     may_start_over: bool = True
+    stall_seconds: float = DEFAULT_STALL_SECONDS
+    node: int = 0
+    rendezvous: Rendezvous | None = None
+
+    @property
+    def log(self) -> str:
+        """Appends from several machines to one file can overwrite each other, so each node has its own."""
+        return f"train.node-{self.node}.log" if self.node else LOG
+
+    @property
+    def world_size(self) -> int:
+        return self.spec.resources.ranks if self.rendezvous else self.ranks
 
     @property
     def ranks(self) -> int:
+        """On this node."""
         return self.spec.resources.gpus_per_node if self.stage is Stage.TRAIN else 1
 
 
@@ -142,6 +167,8 @@ class Stopped(BaseModel):
 class Failed(BaseModel):
     kind: Literal["failed"] = "failed"
     failure: Failure
+    # After running out of memory, the resources to start again with.
+    smaller: Resources | None = None
 
 
 Update = Advanced | Checkpointed

@@ -4,9 +4,12 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, IPvAnyAddress
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from tuneyard.core.spec.resources import DEFAULT_POOL, Pool
+
+DEFAULT_STALL_SECONDS = 600
 DEFAULT_PORT = 8000
 
 
@@ -57,9 +60,13 @@ class Settings(BaseSettings):
     allowed_roots: Annotated[list[Folder], NoDecode, _split_on(":")] = []
     allow_remote_code: bool = False
     lease_seconds: float = Field(default=20, ge=1)
+    preemption: bool = False
 
     stop_grace_seconds: float = Field(default=120, ge=0)
-    cpu_slots: int = Field(default=2, ge=1)
+    stall_seconds: float = Field(default=DEFAULT_STALL_SECONDS, ge=2)
+    cpu_slots: int = Field(default=2, ge=0)
+    pool: Pool = DEFAULT_POOL
+    node_address: IPvAnyAddress | None = None
     pass_env: Annotated[list[str], NoDecode, _split_on(",")] = []
 
     cache: Folder = Field(default_factory=_default_cache)

@@ -3,6 +3,7 @@
 files/<id>/file.json, data/<name>   an upload
 jobs/<id>/job.json                  the job as it was accepted
 jobs/<id>/attempts/<name>/          one attempt's run folder; the job's record says which one stands for the job
+jobs/<id>/history/, deleted/        what `history` keeps
 """
 
 import hashlib
@@ -28,7 +29,7 @@ class Storage:
     root: Path
 
     def create(self) -> "Storage":
-        for name in ("files", "jobs"):
+        for name in ("files", "jobs", "deleted"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         return self
 
@@ -66,22 +67,25 @@ class Storage:
         return next((self.root / "files" / file.id / "data").iterdir())
 
     def add_job(self, job: JobRecord) -> None:
-        folder = self._job_folder(job.id)
+        folder = self.job_folder(job.id)
         folder.mkdir()
         write_atomically(folder / "job.json", job.model_dump_json(indent=2))
         sync(folder.parent)
 
     def remove_job(self, job_id: str) -> None:
-        remove_folder(self._job_folder(job_id))
+        remove_folder(self.job_folder(job_id))
 
-    def _job_folder(self, job_id: str) -> Path:
+    def job_folder(self, job_id: str) -> Path:
         return self.root / "jobs" / job_id
 
     def output(self, job: JobRecord) -> Path | None:
         return None if job.output is None else self.attempt_folder(job, job.output)
 
     def attempt_folder(self, job: JobRecord, name: str) -> Path:
-        return self._job_folder(job.id) / "attempts" / name
+        return self.job_folder(job.id) / "attempts" / name
+
+    def attempt_folders(self, job: JobRecord) -> list[Path]:
+        return list((self.job_folder(job.id) / "attempts").glob("[!.]*"))
 
     def begin_attempt(self, job: JobRecord, name: str) -> Path:
         """A new run folder that holds what the job has so far. A stale attempt can go on writing only to its own."""
@@ -91,12 +95,11 @@ class Storage:
         if earlier is None:
             return folder
         # Checkpoints first, so that the metrics copied after them reach at least as far.
-        for step in runs.checkpoint_steps(earlier):
-            with suppress(FileNotFoundError):  # The earlier attempt may still be alive, and rotating.
-                link_or_copy(runs.checkpoint_folder(earlier, step), runs.checkpoint_folder(folder, step))
+        _carry_checkpoints(earlier, folder)
         if (earlier / runs.GROUNDWORK).is_dir():
             link_or_copy(earlier / runs.GROUNDWORK, folder / runs.GROUNDWORK)
-        for file in (runs.RESOLVED_SPEC, runs.DATA_REPORT, runs.METRICS, runs.SAMPLES, runs.LOG):
+        logs = [path.name for path in earlier.glob(runs.ALL_LOGS)]
+        for file in (runs.RESOLVED_SPEC, runs.DATA_REPORT, runs.METRICS, runs.SAMPLES, *logs):
             with suppress(FileNotFoundError):
                 shutil.copyfile(earlier / file, folder / file)
         for path in [*folder.rglob("*"), folder, folder.parent]:
@@ -122,3 +125,17 @@ class Storage:
             return target.open("rb") if target.is_relative_to(output.resolve()) else None
         except OSError:
             return None
+
+
+def _carry_checkpoints(earlier: Path, folder: Path) -> None:
+    """The earlier attempt may still be alive, and rotating: then its newer checkpoints are taken instead."""
+    while True:
+        steps = runs.checkpoint_steps(earlier)
+        for step in steps:
+            source, target = runs.checkpoint_folder(earlier, step), runs.checkpoint_folder(folder, step)
+            with suppress(FileNotFoundError):
+                link_or_copy(source, target)
+            if not source.exists():
+                remove_folder(target)
+        if not steps or runs.checkpoint_steps(folder) or steps == runs.checkpoint_steps(earlier):
+            return

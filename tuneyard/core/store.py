@@ -1,27 +1,30 @@
-"""Job and worker state in Redis. All times come from Redis's clock, which every process shares."""
+"""Job state in Redis. All times come from Redis's clock, which every process shares."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import json
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tuneyard.core.jobs import EventType, JobEvent, JobRecord, Status, Ticket, WorkerRecord, is_id
+from tuneyard.core import keys
+from tuneyard.core.jobs import EventType, Happened, JobEvent, JobRecord, Status, Waiting, is_id
+from tuneyard.core.leases import TICKET, Ticket
 from tuneyard.core.spec import Spec
-from tuneyard.core.transitions import ConflictError, Happened
+from tuneyard.core.transitions import ConflictError
+from tuneyard.core.workers import Registry
+
+T = TypeVar("T")
+Transition = Callable[..., Happened | None]
 
 SOCKET_TIMEOUT_SECONDS = 5
+IDEMPOTENCY_SECONDS = 7 * 24 * 3600
 
-_SEQUENCE = "tuneyard:sequence"
-_TICKETS = "tuneyard:tickets"
-_WORKERS = "tuneyard:workers"
-_PLACEMENTS = "tuneyard:placements"
-_WAKE = "tuneyard:wake"
 _MAX_EVENTS = 10_000
-_IDEMPOTENCY_SECONDS = 7 * 24 * 3600
+# Too frequent to be worth a write to storage each. They go there with the next change.
+_MINOR_EVENTS = (EventType.PLACED, EventType.CHECKPOINTED)
 
 
 class UnknownJobError(LookupError):
@@ -33,171 +36,219 @@ class PlacementRaceError(Exception):
     """Another replica placed a job since the free slots were counted."""
 
 
-def _job_key(job_id: str) -> str:
+def job_key(job_id: str) -> str:
     if not is_id("job", job_id):
         raise UnknownJobError(job_id)
-    return f"tuneyard:job:{job_id}"
+    return keys.job(job_id)
 
 
-def _events_key(job_id: str) -> str:
-    return f"{_job_key(job_id)}:events"
+def spec_hash(spec: Spec) -> str:
+    return keys.digest(json.dumps(spec.model_dump(mode="json"), sort_keys=True))
 
 
-def _index_key(status: Status | None) -> str:
-    return f"tuneyard:jobs:{status or 'all'}"
+def connection_options(timeout: float) -> dict[str, Any]:
+    return {"decode_responses": True, "socket_timeout": timeout, "socket_connect_timeout": min(2, timeout)}
 
 
-def _now(client: Any) -> float:
-    seconds, microseconds = client.time()
-    return float(seconds + microseconds / 1e6)
-
-
-def _load(client: Any, job_id: str) -> JobRecord:
-    stored = client.get(_job_key(job_id))
-    if stored is None:
-        raise UnknownJobError(job_id)
-    return JobRecord.model_validate_json(stored)
+def _indices(job: JobRecord, status: Status | None) -> list[str]:
+    return [keys.index(status), keys.index(status, job.spec.model_options.name)]
 
 
 class JobStore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float = SOCKET_TIMEOUT_SECONDS) -> None:
         # The client's own retries could repeat a write whose answer was lost, and would delay every 503.
-        self._redis: Any = redis.Redis.from_url(
-            url,
-            decode_responses=True,
-            socket_timeout=SOCKET_TIMEOUT_SECONDS,
-            socket_connect_timeout=2,
-            retry=Retry(NoBackoff(), 0),
-        )
+        self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **connection_options(timeout))
+        self.workers = Registry(self._redis)
+        self._parsed_tickets: dict[str, Ticket] = {}
 
     def now(self) -> float:
-        return _now(self._redis)
+        return keys.now(self._redis)
 
     def uptime(self) -> float:
         return float(self._redis.info("server")["uptime_in_seconds"])
 
-    def new_record(self, job_id: str, spec: Spec) -> JobRecord:
+    def new_record(self, job_id: str, spec: Spec, idempotency_key: str | None = None) -> JobRecord:
         """A record with its place in the queue. It is a job once it is given to `add`."""
-        created = datetime.fromtimestamp(self.now(), UTC)
-        return JobRecord(id=job_id, name=spec.name, spec=spec, created_at=created, sequence=self._redis.incr(_SEQUENCE))
+        return JobRecord(
+            id=job_id,
+            name=spec.name,
+            spec=spec,
+            created_at=datetime.fromtimestamp(self.now(), UTC),
+            sequence=self._redis.incr(keys.SEQUENCE),
+            idempotency_hash=keys.digest(idempotency_key) if idempotency_key else None,
+            submitted_hash=spec_hash(spec),
+        )
 
-    def add(self, job: JobRecord, idempotency_hash: str | None = None) -> JobRecord:
+    def add(self, job: JobRecord) -> JobRecord:
         """Enqueue `job` and return it, or return the job that an earlier request with the same key made."""
-        key = f"tuneyard:idempotency:{idempotency_hash or job.id}"
+        key = keys.idempotency(job.idempotency_hash or job.id)
 
         def body(pipe: Any) -> JobRecord:
-            if earlier := pipe.get(key):
-                with suppress(UnknownJobError):
-                    return _load(pipe, earlier)
+            if (earlier := pipe.get(key)) and (found := self._find(pipe, earlier)):
+                return found
             pipe.multi()
-            if idempotency_hash is not None:
-                pipe.set(key, job.id, ex=_IDEMPOTENCY_SECONDS)
-            pipe.zadd(_index_key(None), {job.id: job.sequence})
-            self._write(pipe, job, None, (EventType.SUBMITTED, "Accepted."), job.created_at.timestamp())
+            if job.idempotency_hash is not None:
+                pipe.set(key, job.id, ex=IDEMPOTENCY_SECONDS)
+            now = job.created_at.timestamp()
+            self._write(pipe, job, None)
+            self._record(pipe, job, Happened(EventType.SUBMITTED, "Accepted."), now)
+            self._note_unsaved(pipe, job, now)
+            keys.wake(pipe)
             return job
 
         return self._transaction(body, key)
 
     def get(self, job_id: str) -> JobRecord:
-        return _load(self._redis, job_id)
+        return self._find(self._redis, job_id) or self._miss(job_id)
+
+    def _find(self, client: Any, job_id: str) -> JobRecord | None:
+        stored = client.get(job_key(job_id))
+        return None if stored is None else JobRecord.model_validate_json(stored)
+
+    def _miss(self, job_id: str) -> NoReturn:
+        raise UnknownJobError(job_id)
 
     def apply(
-        self, job_id: str, transition: Callable[..., Happened], *, placements: int | None = None, **arguments: Any
+        self, job_id: str, transition: Transition, *, placements: int | None = None, **arguments: Any
     ) -> JobRecord:
         """Run a function of `transitions` atomically. An offer passes the count of `placements` that it rests on."""
 
-        def body(pipe: Any) -> JobRecord:
-            job, now = _load(pipe, job_id), _now(pipe)
-            if placements is not None and int(pipe.get(_PLACEMENTS) or 0) != placements:
+        def body(pipe: Any) -> tuple[JobRecord, bool]:
+            job, now = self._find(pipe, job_id) or self._miss(job_id), keys.now(pipe)
+            if placements is not None and int(pipe.get(keys.PLACEMENTS) or 0) != placements:
                 raise PlacementRaceError
-            before = job.status
+            status, output, held = job.status, job.output, len(job.lease.present) if job.lease else 0
             happened = transition(job, now, **arguments)
+            has_freed = job.lease is None or len(job.lease.present) < held
+            is_major = job.output != output or (
+                happened.type not in _MINOR_EVENTS if happened else has_freed and held > 0
+            )
+            job.revision += is_major or happened is not None
             pipe.multi()
             if placements is not None:
-                pipe.incr(_PLACEMENTS)
-            self._write(pipe, job, before, happened, now)
-            return job
+                pipe.incr(keys.PLACEMENTS)
+            self._write(pipe, job, status)
+            if happened is not None:
+                self._record(pipe, job, happened, now)
+            if is_major:
+                self._note_unsaved(pipe, job, now)
+            if has_freed:
+                keys.wake(pipe)
+            return job, is_major
 
-        return self._transaction(body, _job_key(job_id), *([] if placements is None else [_PLACEMENTS]))
+        job, is_major = self._transaction(body, job_key(job_id), *([] if placements is None else [keys.PLACEMENTS]))
+        if is_major:
+            self._changed(job)
+        return job
 
-    def _transaction(self, body: Callable[[Any], JobRecord], *watched: str) -> JobRecord:
-        return self._redis.transaction(body, *watched, value_from_callable=True)  # type: ignore[no-any-return]
+    def _changed(self, job: JobRecord) -> None:
+        """A change that should outlive Redis has been committed."""
 
-    def _write(self, pipe: Any, job: JobRecord, before: Status | None, happened: Happened, now: float) -> None:
-        pipe.set(_job_key(job.id), job.model_dump_json())
+    def _transaction(self, body: Callable[[Any], T], *watched: str) -> T:
+        """Unlike the client's own, this never runs `body` again after a broken connection: it may have committed."""
+        while True:
+            with self._redis.pipeline() as pipe:
+                try:
+                    pipe.watch(*watched)
+                    result = body(pipe)
+                    pipe.execute()
+                    return result
+                except redis.WatchError as error:
+                    if isinstance(error.__context__, redis.ConnectionError | redis.TimeoutError):
+                        raise error.__context__ from None
+
+    def _write(self, pipe: Any, job: JobRecord, before: Status | None) -> None:
+        pipe.set(keys.job(job.id), job.model_dump_json())
         if before is not job.status:
-            if before is not None:
-                pipe.zrem(_index_key(before), job.id)
-            pipe.zadd(_index_key(job.status), {job.id: job.sequence})
+            for index in _indices(job, before):
+                if before is None:
+                    pipe.zadd(index, {job.id: job.sequence})
+                else:
+                    pipe.zrem(index, job.id)
+            for index in _indices(job, job.status):
+                pipe.zadd(index, {job.id: job.sequence})
         if job.status.has_ended:
-            pipe.hdel(_TICKETS, job.id)
+            pipe.hdel(keys.TICKETS, job.id)
         else:
-            pipe.hset(_TICKETS, job.id, job.ticket().model_dump_json())
-        if happened is not None:
-            time = datetime.fromtimestamp(now, UTC)
-            event = JobEvent(type=happened[0], message=happened[1], time=time, status=job.status, attempt=job.attempt)
-            pipe.xadd(_events_key(job.id), {"event": event.model_dump_json()}, maxlen=_MAX_EVENTS)
-            if job.lease is None:
-                self._wake(pipe)
+            pipe.hset(keys.TICKETS, job.id, TICKET.dump_json(job.ticket()))
+
+    def _record(self, pipe: Any, job: JobRecord, happened: Happened, now: float) -> None:
+        time = datetime.fromtimestamp(now, UTC)
+        event = JobEvent(**happened._asdict(), time=time, status=job.status, attempt=job.attempt)
+        pipe.xadd(keys.events(job.id), {"event": event.model_dump_json()}, maxlen=_MAX_EVENTS)
+
+    def _note_unsaved(self, pipe: Any, job: JobRecord, now: float) -> None:
+        pipe.zadd(keys.UNSAVED, {f"{job.id} {job.revision}": now})
 
     def delete(self, job_id: str) -> None:
-        def body(pipe: Any) -> JobRecord:
-            job = _load(pipe, job_id)
+        def body(pipe: Any) -> None:
+            job, now = self._find(pipe, job_id) or self._miss(job_id), keys.now(pipe)
             if not job.status.has_ended:
                 raise ConflictError(f"{job_id} is {job.status}. Cancel it, and delete it once it has ended.")
-            for ticket in self.tickets():
-                if ticket.after == job_id:
-                    raise ConflictError(f"{job_id} is the model of {ticket.job_id}. Delete it once that has ended.")
+            for child in self.children(job_id):
+                raise ConflictError(f"{job_id} is the model of {child}. Delete it once that has ended.")
             pipe.multi()
-            pipe.delete(_job_key(job_id), _events_key(job_id))
-            pipe.zrem(_index_key(None), job_id)
-            pipe.zrem(_index_key(job.status), job_id)
-            return job
+            self._erase(pipe, job)
+            pipe.zadd(keys.UNREMOVED, {job_id: now})
 
-        self._transaction(body, _job_key(job_id), _index_key(None))
+        # Any job that joins the queue meanwhile might name this one.
+        self._transaction(body, job_key(job_id), keys.index(Status.QUEUED))
 
-    def newest_first(self, status: Status | None, below: int | None, page: int) -> Iterator[JobRecord]:
+    def _erase(self, pipe: Any, job: JobRecord) -> None:
+        pipe.delete(keys.job(job.id), keys.events(job.id), keys.last_saved_event(job.id))
+        pipe.hdel(keys.TICKETS, job.id)
+        for index in (*_indices(job, None), *_indices(job, job.status)):
+            pipe.zrem(index, job.id)
+
+    def children(self, job_id: str) -> list[str]:
+        """The unfinished jobs that load this one's model or checkpoint."""
+        return [ticket.job_id for ticket in self.tickets() if job_id in ticket.parents]
+
+    def newest_first(
+        self, status: Status | None, below: int | None, page: int, model: str | None = None
+    ) -> Iterator[JobRecord]:
         """Jobs whose sequence is `below` the given one, fetched a `page` at a time as they are consumed."""
-        bound = "+inf" if below is None else f"({below}"
-        while entries := self._redis.zrevrangebyscore(_index_key(status), bound, "-inf", 0, page, withscores=True):
-            for stored in self._redis.mget(_job_key(job_id) for job_id, _ in entries):
+        bound, index = "+inf" if below is None else f"({below}", keys.index(status, model)
+        while entries := self._redis.zrevrangebyscore(index, bound, "-inf", 0, page, withscores=True):
+            for stored in self._redis.mget(keys.job(job_id) for job_id, _ in entries):
                 if stored is not None and status in (None, (job := JobRecord.model_validate_json(stored)).status):
                     yield job
             bound = f"({int(entries[-1][1])}"
 
     def events(self, job_id: str, after: str | None = None) -> list[tuple[str, JobEvent]]:
-        entries = self._redis.xrange(_events_key(job_id), "-" if after is None else f"({after}")
-        return [(entry_id, JobEvent.model_validate_json(fields["event"])) for entry_id, fields in entries]
+        job_key(job_id)
+        return parse_events(self._redis.xrange(keys.events(job_id), "-" if after is None else f"({after}"))
 
     def tickets(self) -> list[Ticket]:
-        return [Ticket.model_validate_json(stored) for stored in self._redis.hvals(_TICKETS)]
+        """All unfinished jobs. Few change from one call to the next, and only those are parsed again."""
+        known = self._parsed_tickets
+        parsed = {text: known.get(text) or TICKET.validate_json(text) for text in self._redis.hvals(keys.TICKETS)}
+        self._parsed_tickets = parsed
+        return list(parsed.values())
 
     def placements(self) -> int:
         """How many offers were ever made. Read it before the tickets."""
-        return int(self._redis.get(_PLACEMENTS) or 0)
+        return int(self._redis.get(keys.PLACEMENTS) or 0)
+
+    def explain(self, reasons: Mapping[str, Waiting], *, instead_of: list[str] | None) -> None:
+        """Say why jobs wait, and forget the reasons of the jobs in `instead_of`, or with None of all others."""
+        with self._redis.pipeline() as pipe:
+            if instead_of is None:
+                pipe.delete(keys.WAITING)
+            elif instead_of:
+                pipe.hdel(keys.WAITING, *instead_of)
+            if reasons:
+                pipe.hset(keys.WAITING, mapping={job_id: each.model_dump_json() for job_id, each in reasons.items()})
+            pipe.execute()
+
+    def reasons(self, job_ids: list[str]) -> list[Waiting | None]:
+        stored = self._redis.hmget(keys.WAITING, job_ids) if job_ids else []
+        return [text and Waiting.model_validate_json(text) for text in stored]
 
     def wait_for_change(self, seconds: float) -> None:
         """Return when there may be something new to place, or after `seconds`."""
-        self._redis.blpop([_WAKE], seconds)
+        self._redis.blpop([keys.WAKE], seconds)
 
-    def _wake(self, pipe: Any) -> None:
-        pipe.lpush(_WAKE, 1)
-        pipe.ltrim(_WAKE, 0, 0)
 
-    def announce(self, worker: WorkerRecord) -> None:
-        seen = worker.model_copy(update={"seen_at": datetime.fromtimestamp(self.now(), UTC)})
-        if self._redis.hset(_WORKERS, worker.name, seen.model_dump_json()):
-            self._wake(self._redis)
-
-    def withdraw(self, worker_name: str) -> None:
-        self._redis.hdel(_WORKERS, worker_name)
-
-    def workers(self, seen_within: float) -> list[WorkerRecord]:
-        """The live workers. The others are forgotten until they announce themselves again."""
-        now, live = self.now(), []
-        for worker in map(WorkerRecord.model_validate_json, self._redis.hvals(_WORKERS)):
-            if now - worker.seen_at.timestamp() <= seen_within:
-                live.append(worker)
-            else:
-                self.withdraw(worker.name)
-        return sorted(live, key=lambda worker: worker.name)
+def parse_events(entries: list[tuple[str, dict[str, str]]]) -> list[tuple[str, JobEvent]]:
+    return [(entry_id, JobEvent.model_validate_json(fields["event"])) for entry_id, fields in entries]

@@ -3,15 +3,15 @@
 They touch nothing else; `JobStore` makes each one atomic.
 """
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
+from tuneyard.core import endings
 from tuneyard.core.errors import ErrorCode, Failure
-from tuneyard.core.jobs import EventType, JobRecord, Lease, Status
-from tuneyard.core.runs import Advanced, Failed, Finished, Outcome, Phase, Stage, Stopped
-
-Happened = tuple[EventType, str] | None
-
-_MAX_BACKOFF_SECONDS = 300
+from tuneyard.core.jobs import EventType, Happened, JobRecord, Status
+from tuneyard.core.leases import Lease, Member, StopReason, Ticket
+from tuneyard.core.runs import Advanced, Failed, Outcome, Phase, Rendezvous, Stage
+from tuneyard.core.spec import Resources
 
 
 class ConflictError(Exception):
@@ -22,27 +22,34 @@ class StaleLeaseError(ConflictError):
     """The lease has passed to someone else. Its holder must stop, and can publish nothing."""
 
 
-def offer(job: JobRecord, now: float, *, stage: Stage, worker: str, slots: list[int], seconds: float) -> Happened:
-    if job.status is not Status.QUEUED or job.lease is not None or job.ticket().stage is not stage:
-        raise ConflictError(f"{job.id} is not waiting to {stage}.")
+def offer(job: JobRecord, now: float, *, ticket: Ticket, slots: Mapping[str, list[int]], seconds: float) -> Happened:
+    """`slots` has a worker per node. They were chosen for `ticket`, which must still be the job's."""
+    if job.status is not Status.QUEUED or job.lease is not None or job.ticket() != ticket:
+        raise ConflictError(f"{job.id} is not waiting to {ticket.stage}.")
     job.leases_given += 1
-    job.lease = Lease(token=job.leases_given, stage=stage, worker=worker, slots=slots, expires_at=now + seconds)
-    return EventType.PLACED, f"Offered to {worker}, to {stage}."
+    members = [Member(worker=worker, slots=own, expires_at=now + seconds) for worker, own in slots.items()]
+    job.lease = Lease(token=job.leases_given, stage=ticket.stage, members=members)
+    return Happened(EventType.PLACED, f"Offered to {', '.join(slots)}, to {ticket.stage}.")
 
 
-def claim(job: JobRecord, now: float, *, token: int, worker: str, seconds: float) -> Happened:
-    lease = job.lease
-    if lease is None or lease.claimed or (lease.token, lease.worker) != (token, worker):
+def claim(job: JobRecord, now: float, *, token: int, worker: str, claim: str, seconds: float) -> Happened | None:
+    """The stage starts with its last claim. Only the same `claim` can be repeated, as after a lost answer."""
+    lease, member = _part(job, token, worker)
+    if member.claim not in (None, claim):
         raise StaleLeaseError(f"{job.id} is no longer on offer.")
-    lease.claimed, lease.expires_at = True, now + seconds
-    job.worker = worker
+    had_started = lease.has_started
+    member.claim, member.expires_at = claim, now + seconds
+    if had_started or not lease.has_started:
+        return None
+    job.workers, lease.clocked_at = lease.workers, now
+    job.worker = job.workers[0]
     if lease.stage is Stage.PREPARE:
         job.phase = Phase.PREPARING
-        return EventType.PREPARING, f"Preparing the data on {worker}."
+        return Happened(EventType.PREPARING, f"Preparing the data on {worker}.")
     job.status, job.phase = Status.RUNNING, Phase.LOADING
     job.attempt += 1
     job.started_at = job.started_at or datetime.fromtimestamp(now, UTC)
-    return EventType.STARTED, f"Attempt {job.attempt} started on {worker}."
+    return Happened(EventType.STARTED, f"Attempt {job.attempt} started on {', '.join(job.workers)}.")
 
 
 def renew(
@@ -50,89 +57,154 @@ def renew(
     now: float,
     *,
     token: int,
+    worker: str,
     seconds: float,
+    has_advanced: bool = False,
+    is_draining: bool = False,
+) -> Happened | None:
+    """Keep a part in the lease."""
+    lease, member = _held(job, token, worker)
+    member.expires_at = now + seconds
+    lease.advances += has_advanced
+    if not lease.has_started:
+        return None
+    if lease.stage is Stage.TRAIN:
+        job.running_seconds += max(0, now - lease.clocked_at)
+        lease.clocked_at = now
+        limit = job.spec.resources.time_limit_minutes
+        if limit is not None and job.running_seconds >= 60 * limit and lease.stop is not StopReason.TIME_LIMIT:
+            return _ask_to_stop(lease, StopReason.TIME_LIMIT, "The time limit is reached.")
+    if is_draining and lease.stop is None:
+        return _ask_to_stop(lease, StopReason.DRAIN, f"The worker {worker} is shutting down.")
+    return None
+
+
+def publish(
+    job: JobRecord,
+    now: float,
+    *,
+    token: int,
+    worker: str,
     output: str | None = None,
+    rendezvous: Rendezvous | None = None,
     advanced: Advanced | None = None,
     checkpoint_step: int | None = None,
-) -> Happened:
-    """Keep the lease, and publish the attempt's folder and news."""
-    lease = _held(job, token)
-    lease.expires_at = now + seconds
-    job.output = output or job.output
+) -> Happened | None:
+    """The leader's news: the attempt's folder, where its ranks meet, and how far they are."""
+    lease, member = _held(job, token, worker)
+    if not lease.has_started or member is not lease.members[0]:
+        raise ConflictError(f"{worker} does not lead an attempt of {job.id}.")
+    job.output, lease.rendezvous = output or job.output, rendezvous or lease.rendezvous
     if advanced is not None:
         # A training attempt looks its data up again; to the user that is part of loading, and resets nothing.
         if lease.stage is Stage.TRAIN and advanced.phase is Phase.PREPARING:
             job.phase = Phase.LOADING
         else:
             job.phase, job.progress = advanced.phase, advanced.progress
-    if checkpoint_step is None or checkpoint_step <= (job.checkpoint_step or 0):
+    if checkpoint_step is None or checkpoint_step == job.checkpoint_step:
         return None
-    job.checkpoint_step, job.crashes_in_a_row = checkpoint_step, 0
-    return EventType.CHECKPOINTED, f"Saved a checkpoint at step {checkpoint_step}."
+    # After a fall back from a damaged checkpoint, the newest one can be older than the one before.
+    if checkpoint_step > (job.checkpoint_step or 0):
+        job.crashes_in_a_row, job.suspects = 0, []
+    job.checkpoint_step = checkpoint_step
+    return Happened(EventType.CHECKPOINTED, f"Saved a checkpoint at step {checkpoint_step}.")
 
 
-def release(job: JobRecord, now: float, *, token: int, outcome: Outcome) -> Happened:
-    """End a stage, once all its ranks are gone."""
-    stage = _held(job, token).stage
-    if isinstance(outcome, Finished) and stage is Stage.TRAIN:
-        job.summary = outcome.summary
-        return _end(job, now, Status.SUCCEEDED, "The model is exported and has passed its reload check.")
-    if job.cancel_requested:
-        return _end(job, now, Status.CANCELLED, "Cancelled.")
-    ended = f"Attempt {job.attempt}" if stage is Stage.TRAIN else "Preparation"
-    match outcome:
-        case Finished():
-            job.prepared, job.crashes_in_a_row = True, 0
-            _requeue(job)
-            return EventType.PREPARED, "The data is ready."
-        case Stopped():
-            _requeue(job)
-            return EventType.REQUEUED, f"{ended} stopped because its worker is shutting down."
-        case Failed(failure=failure):
-            job.crashes_in_a_row += 1
-            if not failure.code.retryable or job.crashes_in_a_row >= job.spec.max_attempts:
-                job.error = failure
-                return _end(job, now, Status.FAILED, failure.message)
-            _requeue(job)
-            job.not_before = now + min(4 ** (job.crashes_in_a_row - 1) - 1, _MAX_BACKOFF_SECONDS)
-            return EventType.REQUEUED, f"{ended} ended with {failure.code}: {failure.message}"
+def release(job: JobRecord, now: float, *, token: int, worker: str, outcome: Outcome) -> Happened | None:
+    """Give up a part in the lease, once its ranks are gone. The stage ends with its last part."""
+    lease, member = _held(job, token, worker)
+    if not lease.has_started:
+        return _withdraw(job, f"{worker} gave the offer back.")
+    return _leave(job, now, lease, member, outcome)
 
 
-def expire(job: JobRecord, now: float) -> Happened:
+def expire(job: JobRecord, now: float, *, token: int, worker: str) -> Happened | None:
+    lease, member = _part(job, token, worker)
+    if member.expires_at > now:
+        raise ConflictError(f"{worker}'s lease on {job.id} has not expired.")
+    if not lease.has_started:
+        return _withdraw(job, f"{worker} did not take up the offer.")
+    message = f"The worker {worker} stopped answering. Check its machine and its connection to Redis."
+    return _leave(job, now, lease, member, Failed(failure=Failure(code=ErrorCode.WORKER_LOST, message=message)))
+
+
+def preempt(job: JobRecord, now: float, *, token: int, in_favour_of: str) -> Happened:
     lease = job.lease
-    if lease is None or lease.expires_at > now:
-        raise ConflictError(f"{job.id} has no expired lease.")
-    if not lease.claimed:
-        _requeue(job)
-        return EventType.REQUEUED, f"{lease.worker} did not take up the offer."
-    message = f"The worker {lease.worker} stopped answering. Check its machine and its connection to Redis."
-    failure = Failure(code=ErrorCode.WORKER_LOST, message=message)
-    return release(job, now, token=lease.token, outcome=Failed(failure=failure))
+    if lease is None or lease.token != token or job.stop_reason is not None:
+        raise ConflictError(f"{job.id} is not running, or is already stopping.")
+    message = f"{in_favour_of} has a higher priority."
+    return _ask_to_stop(lease, StopReason.PREEMPTION, message) if lease.has_started else _withdraw(job, message)
 
 
-def cancel(job: JobRecord, now: float) -> Happened:
+def cancel(job: JobRecord, now: float) -> Happened | None:
     if job.status.has_ended and job.status is not Status.CANCELLED:
         raise ConflictError(f"{job.id} has already {job.status}.")
     if job.cancel_requested:
         return None
     job.cancel_requested = True
-    if job.lease is not None and job.lease.claimed:
-        return EventType.CANCEL_REQUESTED, "Asked the worker to stop."
-    return _end(job, now, Status.CANCELLED, "Cancelled.")
+    if job.lease is None or not job.lease.has_started:
+        return endings.cancelled(job, now)
+    job.lease.stop = StopReason.CANCEL
+    return Happened(EventType.CANCEL_REQUESTED, "Asked the worker to stop.", StopReason.CANCEL)
 
 
-def _held(job: JobRecord, token: int) -> Lease:
-    if job.lease is None or not job.lease.claimed or job.lease.token != token:
-        raise StaleLeaseError(f"The lease on {job.id} has been lost.")
-    return job.lease
+def pause(job: JobRecord, now: float) -> Happened | None:
+    if job.status.has_ended or job.cancel_requested:
+        state = job.status if job.status.has_ended else "being cancelled"
+        raise ConflictError(f"{job.id} is {state}. Only a queued or running job can be paused.")
+    if job.pause_requested:
+        return None
+    job.pause_requested = True
+    if job.lease is None or not job.lease.has_started:
+        return endings.paused(job)
+    job.lease.stop = job.lease.stop or StopReason.PAUSE
+    return Happened(EventType.PAUSE_REQUESTED, "Asked the worker to save a checkpoint and stop.", StopReason.PAUSE)
 
 
-def _requeue(job: JobRecord) -> None:
-    job.status, job.phase, job.lease, job.worker = Status.QUEUED, Phase.WAITING, None, None
-    job.progress = job.progress.model_copy(update={"phase_fraction": None})
+def resume(job: JobRecord, now: float, *, resources: Resources | None = None) -> Happened:
+    if job.status not in (Status.PAUSED, Status.FAILED, Status.CANCELLED):
+        is_stopping = job.stop_reason in (StopReason.PAUSE, StopReason.CANCEL)
+        advice = "Wait until it has stopped." if is_stopping else "Only a paused, failed or cancelled job can resume."
+        raise ConflictError(f"{job.id} is {job.status}. {advice}")
+    if job.status.has_ended:
+        job.running_seconds = 0
+    if resources is not None:
+        job.spec, job.reduced_resources = job.spec.model_copy(update={"resources": resources}), None
+    job.cancel_requested = job.pause_requested = False
+    job.error = job.ended_at = None
+    job.crashes_in_a_row, job.not_before = 0, 0
+    endings.requeue(job)
+    return Happened(EventType.RESUMED, "Resumed." if resources is None else "Resumed, with other resources.")
 
 
-def _end(job: JobRecord, now: float, status: Status, message: str) -> Happened:
-    _requeue(job)
-    job.status, job.phase, job.ended_at = status, Phase.DONE, datetime.fromtimestamp(now, UTC)
-    return EventType(status.value), message
+def _part(job: JobRecord, token: int, worker: str) -> tuple[Lease, Member]:
+    if job.lease is not None and job.lease.token == token:
+        for member in job.lease.present:
+            if member.worker == worker:
+                return job.lease, member
+    raise StaleLeaseError(f"{worker} has no lease on {job.id} any more.")
+
+
+def _held(job: JobRecord, token: int, worker: str) -> tuple[Lease, Member]:
+    lease, member = _part(job, token, worker)
+    if member.claim is None:
+        raise StaleLeaseError(f"{worker} has not claimed {job.id}.")
+    return lease, member
+
+
+def _ask_to_stop(lease: Lease, reason: StopReason, why: str) -> Happened:
+    lease.stop = reason
+    return Happened(EventType.STOP_REQUESTED, f"{why} Saving a checkpoint and stopping.", reason)
+
+
+def _withdraw(job: JobRecord, why: str) -> Happened:
+    """A stage starts on all its workers or on none."""
+    endings.requeue(job)
+    return Happened(EventType.REQUEUED, why, "offer_withdrawn")
+
+
+def _leave(job: JobRecord, now: float, lease: Lease, member: Member, outcome: Outcome) -> Happened | None:
+    member.outcome = outcome
+    if isinstance(outcome, Failed):
+        lease.first_to_fail = lease.first_to_fail or member.worker
+    return None if lease.present else endings.conclude(job, now, lease)

@@ -6,13 +6,21 @@ from pydantic import Field, model_validator
 
 from tuneyard.core.spec.types import Auto, Count, Section, Switch, one_of, refuse
 
+DEFAULT_POOL = "default"
+Pool = Annotated[
+    str,
+    Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"),
+    one_of("a name of up to 63 letters, digits, dots, dashes and underscores"),
+]
+
 
 class Resources(Section):
-    """These change the speed, never the result."""
+    """These change where and how fast a job runs, never its result."""
 
     gpus_per_node: Annotated[int, Field(ge=1, le=64)] = 1
     """On a machine without GPUs, the number of CPU ranks."""
-    nodes: Count = 1
+    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Workers that run the job together, each with `gpus_per_node` ranks."""
     zero_stage: Annotated[Auto | Annotated[int, Field(ge=1, le=3)], one_of('"auto", 1, 2 or 3')] = "auto"
     offload: Annotated[
         Literal["auto", "none", "optimizer", "all"] | bool, one_of('"auto", "none", "optimizer", "all", true or false')
@@ -25,11 +33,17 @@ class Resources(Section):
     """The kernel for packed examples. `auto` takes the first of these that works."""
     compile: Switch = "auto"
     """Compile each block and the loss. `auto` does so on GPUs."""
+    pool: Pool = DEFAULT_POOL
+    """Only workers of this pool train the job."""
+    time_limit_minutes: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """After running for this long over all its attempts, the job saves a checkpoint and fails."""
+
+    @property
+    def ranks(self) -> int:
+        return self.gpus_per_node * self.nodes
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if self.nodes != 1:
-            refuse("jobs of several nodes are not available in this release; use 1", key="nodes")
         if self.offload == "all" and self.zero_stage in (1, 2):
             refuse('"all" needs zero_stage 3; use that stage, or offload "optimizer"', key="offload")
         return self

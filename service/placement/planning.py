@@ -1,0 +1,179 @@
+"""One round: each waiting job, by priority and then age, gets its workers or a reason to wait."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from tuneyard.core.jobs import Waiting, WaitingCode
+from tuneyard.core.leases import Ticket
+from tuneyard.core.runs import Stage
+from tuneyard.core.workers import WorkerRecord
+from tuneyard.service.placement.fleet import Group, Node, groups_by_pool
+from tuneyard.service.placement.preemption import cheapest_evictions, leaving_jobs
+
+# Each search looks at every worker of a pool.
+_PREEMPTION_SEARCHES = 4
+
+_BACK_OFF = Waiting(code=WaitingCode.BACK_OFF, message="Its last attempt crashed, and it will be tried again shortly.")
+_PREEMPTING = Waiting(code=WaitingCode.PREEMPTING, message="Other jobs are saving checkpoints, to make room for it.")
+_NEXT = Waiting(code=WaitingCode.BUSY, message="It is next in its pool, and slots are kept for it as they free up.")
+_BEHIND = Waiting(code=WaitingCode.BUSY, message="The slots are in use, or kept for an older or higher-priority job.")
+_ALL_PREPARING = Waiting(code=WaitingCode.BUSY, message="Every worker is preparing another job's data.")
+
+
+class Placement(NamedTuple):
+    ticket: Ticket
+    slots: dict[str, list[int]]  # By worker, node 0 first.
+
+
+class Preemption(NamedTuple):
+    victim: Ticket
+    in_favour_of: str
+
+
+@dataclass
+class Plan:
+    placements: list[Placement] = field(default_factory=list)
+    preemptions: list[Preemption] = field(default_factory=list)
+    waiting: dict[str, Waiting] = field(default_factory=dict)
+
+
+def place(tickets: Sequence[Ticket], workers: Sequence[WorkerRecord], now: float, *, preempt: bool = False) -> Plan:
+    """`tickets` are all unfinished jobs."""
+    unfinished = {ticket.job_id for ticket in tickets}
+    queue = [ticket for ticket in tickets if ticket.lease is None and not ticket.paused]
+    queue.sort(key=attrgetter("sequence"))
+    queue.sort(key=attrgetter("priority"), reverse=True)
+    round_ = _Round(workers, [ticket for ticket in tickets if ticket.lease], preempt)
+    for ticket in queue:
+        reason: Waiting | None
+        if ticket.parents and (parent := next((each for each in ticket.parents if each in unfinished), None)):
+            reason = Waiting(
+                code=WaitingCode.PARENT_JOB, message=f"It needs the model of {parent}, which has not ended."
+            )
+        elif ticket.not_before > now:
+            reason = _BACK_OFF
+        else:
+            reason = round_.prepare(ticket) if ticket.stage is Stage.PREPARE else round_.train(ticket)
+        if reason is not None:
+            round_.plan.waiting[ticket.job_id] = reason
+    return round_.plan
+
+
+class _Round:
+    def __init__(self, workers: Sequence[WorkerRecord], running: list[Ticket], preempt: bool) -> None:
+        self.plan = Plan()
+        self._workers = workers
+        self._trusted = [worker for worker in workers if worker.set_aside is None]
+        self._pools = groups_by_pool(self._trusted, running)
+        self._pools_with_a_hold: set[str] = set()
+        # Slots only get fewer during a round, so a size that did not fit will not fit later in it.
+        self._refused: dict[tuple[str, int, int], Waiting] = {}
+
+        self._searches_left = _PREEMPTION_SEARCHES if preempt else 0
+        self._lowest_priority = min((ticket.priority for ticket in running), default=0)
+        self._leaving = leaving_jobs(running) if preempt else set()
+
+        preparing = {each.lease.members[0].worker for each in running if each.lease and each.stage is Stage.PREPARE}
+        self._preparers: dict[str, list[str]] = defaultdict(list)
+        # Taken from the end: workers that do not train go first.
+        for worker in sorted(self._trusted, key=lambda worker: not worker.slots):
+            if worker.name not in preparing:
+                self._preparers[worker.pool].append(worker.name)
+
+    def prepare(self, ticket: Ticket) -> Waiting | None:
+        """Any worker prepares one job at a time, on no slot. Its pool comes first, for the weights it fetches."""
+        if not self._preparers:
+            return _ALL_PREPARING if self._trusted else self._no_worker(None)
+        pool = ticket.pool if ticket.pool in self._preparers else next(iter(self._preparers))
+        names = self._preparers[pool]
+        name = next((name for name in reversed(names) if name not in ticket.suspects), names[-1])
+        names.remove(name)
+        if not names:
+            del self._preparers[pool]
+        self.plan.placements.append(Placement(ticket, {name: []}))
+        return None
+
+    def train(self, ticket: Ticket) -> Waiting | None:
+        shape = (ticket.pool, ticket.slots, ticket.nodes)
+        if reason := self._refused.get(shape):
+            return reason
+        groups = [group for group in self._pools.get(ticket.pool, ()) if group.could_fit(ticket)]
+        if not groups:
+            return self._refused.setdefault(shape, self._unfit(ticket))
+
+        # After a crash a job prefers another worker. After two on one worker it waits for another, if there is one.
+        shunned: Collection[str] = ()
+        if ticket.suspects:
+            if self._start(ticket, groups, ticket.suspects):
+                return None
+            twice = {name for name in ticket.suspects if ticket.suspects.count(name) > 1}
+            if others := [group for group in groups if twice and group.could_fit(ticket, twice)]:
+                groups, shunned = others, twice
+        if self._start(ticket, groups, shunned):
+            return None
+        if self._preempt(ticket, groups, shunned):
+            return _PREEMPTING
+        if not shunned:
+            self._refused[shape] = _BEHIND
+        if ticket.pool in self._pools_with_a_hold:
+            return _BEHIND
+        # Or a stream of small jobs would starve this one. Only the first in line holds, so that the other gaps fill.
+        self._pools_with_a_hold.add(ticket.pool)
+        choices = [(group, group.nearest(ticket, shunned)) for group in groups]
+        self._hold(ticket, *max(choices, key=lambda each: sum(min(len(node.free), ticket.slots) for node in each[1])))
+        return _NEXT
+
+    def _start(self, ticket: Ticket, groups: list[Group], shunned: Collection[str]) -> bool:
+        best: tuple[Group, list[Node]] | None = None
+        for group in groups:
+            nodes = group.tightest(ticket, shunned)
+            if nodes and (best is None or len(nodes[-1].free) < len(best[1][-1].free)):
+                best = group, nodes
+        if best is not None:
+            slots = {node.name: best[0].take(node, ticket.slots) for node in best[1]}
+            self.plan.placements.append(Placement(ticket, slots))
+        return best is not None
+
+    def _hold(self, ticket: Ticket, group: Group, nodes: list[Node]) -> None:
+        for node in nodes:
+            node.is_held = True
+            group.take(node, ticket.slots)
+
+    def _preempt(self, ticket: Ticket, groups: list[Group], shunned: Collection[str]) -> bool:
+        if not self._searches_left or ticket.priority <= self._lowest_priority:
+            return False
+        self._searches_left -= 1
+        choices = [
+            (group, found) for group in groups if (found := cheapest_evictions(group, ticket, shunned, self._leaving))
+        ]
+        if not choices:
+            return False
+        group, evictions = min(choices, key=lambda choice: choice[1][-1].cost)
+        for victim in (victim for eviction in evictions for victim in eviction.victims):
+            if victim.job_id not in self._leaving:
+                self._leaving.add(victim.job_id)
+                self.plan.preemptions.append(Preemption(victim, ticket.job_id))
+        self._hold(ticket, group, [eviction.node for eviction in evictions])
+        return True
+
+    def _no_worker(self, pool: str | None) -> Waiting:
+        aside = any(worker.set_aside and pool in (None, worker.pool) for worker in self._workers)
+        what = "No worker is up" if pool is None else f"No worker of the pool {pool} takes training"
+        advice = "GET /workers says why some are set aside" if aside else "Start one"
+        return Waiting(code=WaitingCode.NO_WORKER, message=f"{what}. {advice}.")
+
+    def _unfit(self, ticket: Ticket) -> Waiting:
+        groups = self._pools.get(ticket.pool)
+        if not groups:
+            return self._no_worker(ticket.pool)
+        largest = max(node.size for group in groups for node in group.nodes)
+        if largest < ticket.slots:
+            lack = f"It needs {ticket.slots} slots on a worker, and the largest of the pool {ticket.pool} has {largest}"
+        else:
+            most = max(sum(node.size >= ticket.slots for node in group.nodes) for group in groups)
+            lack = f"It needs {ticket.nodes} such workers of one kind, and the pool {ticket.pool} has {most}"
+        message = f"{lack}. Add workers, or pause it and resume it with other resources."
+        return Waiting(code=WaitingCode.TOO_LARGE, message=message)

@@ -1,0 +1,85 @@
+"""Stopping a job, taking it up again, and deleting it."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends
+
+from tuneyard.core import transitions
+from tuneyard.core.jobs import Job, JobRecord
+from tuneyard.core.locations import Locator
+from tuneyard.core.spec import Resources
+from tuneyard.core.spec_parsing import SpecError, parse_json, parse_spec
+from tuneyard.core.transitions import ConflictError
+from tuneyard.service.context import UsesBackend, UsesBody, UsesJob
+from tuneyard.service.errors import documented
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"], responses=documented(404, 409))
+
+_RESUME_BODY = {
+    "requestBody": {
+        "required": False,
+        "content": {
+            "application/json": {
+                "schema": {
+                    "type": "object",
+                    "properties": {"resources": {"$ref": "#/components/schemas/Resources"}},
+                    "additionalProperties": False,
+                },
+                "example": {"resources": {"gpus_per_node": 4}},
+            }
+        },
+    }
+}
+
+
+def _new_resources(job: UsesJob, body: UsesBody) -> Resources | None:
+    document = parse_json(body) if body.strip() else {}
+    if not isinstance(document, dict):
+        raise SpecError.at("", 'the body is empty, or an object such as {"resources": {"gpus_per_node": 4}}')
+    for key in document.keys() - {"resources"}:
+        raise SpecError.at(key, "cannot change on resume: only resources can. Submit a new job to change the rest")
+    changes = document.get("resources")
+    if changes is None or changes == {}:
+        return None
+    spec = job.spec.model_dump(mode="json")
+    return parse_spec(
+        spec | {"resources": spec["resources"] | changes if isinstance(changes, dict) else changes}
+    ).resources
+
+
+@router.post("/cancel")
+def cancel_job(job_id: str, backend: UsesBackend) -> Job:
+    """Ask a job to stop. A running one becomes `cancelled` once its ranks are gone."""
+    return backend.store.apply(job_id, transitions.cancel).public()
+
+
+@router.post("/pause")
+def pause_job(job_id: str, backend: UsesBackend) -> Job:
+    """Take a job out of the queue. A running one saves a checkpoint, and becomes `paused` once its ranks are gone."""
+    return backend.store.apply(job_id, transitions.pause).public()
+
+
+@router.post("/resume", openapi_extra=_RESUME_BODY, responses=documented(413))
+def resume_job(
+    job: UsesJob, resources: Annotated[Resources | None, Depends(_new_resources)], backend: UsesBackend
+) -> Job:
+    """Queue a paused, failed or cancelled job again, to go on from its newest checkpoint.
+
+    The keys under `resources` replace the job's; the others stay.
+    """
+    if job.status.has_ended:
+        _require_no_borrower(job, backend)
+        Locator(backend.settings, backend.storage, backend.store).locate(job.spec)
+    return backend.store.apply(job.id, transitions.resume, resources=resources).public()
+
+
+def _require_no_borrower(job: JobRecord, backend: UsesBackend) -> None:
+    for child in map(backend.store.get, backend.store.children(job.id)):
+        if any(parent == job.id and step for parent, step in child.parents):
+            raise ConflictError(f"{child.id} starts from a checkpoint of {job.id}. Resume it once that has ended.")
+
+
+@router.delete("", status_code=204)
+def delete_job(job_id: str, backend: UsesBackend) -> None:
+    """Delete a job that has ended, with its model, checkpoints and log."""
+    backend.store.delete(job_id)

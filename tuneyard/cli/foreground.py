@@ -1,0 +1,52 @@
+"""A run in the terminal, with no service."""
+
+import os
+import signal
+import sys
+import time
+
+import click
+
+from tuneyard.core import runs
+from tuneyard.core.errors import ErrorCode, Failure
+from tuneyard.core.launch import RankGroup
+from tuneyard.core.runs import Advanced, Failed, Outcome, RunRequest, Stopped
+from tuneyard.core.settings import Settings
+from tuneyard.core.spec_parsing import SpecError
+
+
+def run_in_foreground(request: RunRequest, gpu_ids: list[str]) -> Outcome:
+    """A first Ctrl-C stops with a checkpoint, and a second at once. Out of memory starts again smaller."""
+    resources = request.spec.resources
+    if resources.nodes > 1:
+        raise SpecError.at("resources.nodes", "several nodes need the service; submit the spec, or use 1")
+    interrupts: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: interrupts.append(received))
+    deadline = time.monotonic() + 60 * (resources.time_limit_minutes or float("inf"))
+    request = request.model_copy(
+        update={"device": "cuda" if gpu_ids else "cpu", "stall_seconds": Settings().stall_seconds}
+    )
+    while isinstance(outcome := _run(request, gpu_ids, interrupts, deadline), Failed) and outcome.smaller:
+        request = request.model_copy(update={"spec": request.spec.model_copy(update={"resources": outcome.smaller})})
+    if isinstance(outcome, Stopped) and not interrupts and time.monotonic() >= deadline:
+        message = f"The run has had its {resources.time_limit_minutes:g} minutes. Run the same command to go on."
+        return Failed(failure=Failure(code=ErrorCode.TIME_LIMIT_REACHED, message=message))
+    return outcome
+
+
+def _run(request: RunRequest, gpu_ids: list[str], interrupts: list[int], deadline: float) -> Outcome:
+    """Show the log as it grows."""
+    grace = Settings().stop_grace_seconds
+    with (request.output / runs.LOG).open("ab+") as log, RankGroup(request, os.environ, gpu_ids) as ranks:
+        while ranks.running:
+            if interrupts or time.monotonic() >= deadline:
+                ranks.stop(0 if len(interrupts) > 1 else grace)
+            for update in ranks.poll(0.1):
+                if isinstance(update, Advanced) and update.progress.phase_fraction and sys.stderr.isatty():
+                    click.echo(f"{update.phase}: {update.progress.phase_fraction:.0%}\r", nl=False, err=True)
+            click.echo(log.read(), nl=False, err=True)
+        outcome = ranks.outcome()
+        if isinstance(outcome, Failed) and outcome.smaller:
+            click.echo(log.read(), nl=False, err=True)
+        return outcome

@@ -1,0 +1,102 @@
+"""What becomes of a job once all the ranks of a stage are gone."""
+
+from datetime import UTC, datetime
+
+from tuneyard.core.errors import ErrorCode, Failure
+from tuneyard.core.jobs import EventType, Happened, JobRecord, Status
+from tuneyard.core.leases import Lease, StopReason
+from tuneyard.core.runs import Failed, Finished, Phase, Stage
+
+_MAX_BACKOFF_SECONDS = 300
+
+_BECAUSE = {
+    StopReason.DRAIN: "its worker is shutting down",
+    StopReason.PREEMPTION: "a job of higher priority needs its place",
+    None: "its ranks were sent SIGTERM",
+}
+
+
+def conclude(job: JobRecord, now: float, lease: Lease) -> Happened:
+    outcome, (culprit, failed) = lease.members[0].outcome, _cause(lease)
+    if isinstance(outcome, Finished) and lease.stage is Stage.TRAIN:
+        job.summary = outcome.summary
+        return _end(job, now, Status.SUCCEEDED, "The model is exported and has passed its reload check.")
+    if job.cancel_requested:
+        return cancelled(job, now)
+    if isinstance(outcome, Finished):
+        job.prepared, job.crashes_in_a_row, job.suspects = True, 0, []
+    if failed is not None and failed.smaller is not None:
+        job.reduced_resources = failed.smaller
+    elif failed is not None and not failed.failure.code.retryable:
+        return _fail(job, now, failed.failure)
+    if lease.stop is StopReason.TIME_LIMIT:
+        message = (
+            f"The job has run for its {job.spec.resources.time_limit_minutes:g} minutes. "
+            "Resume it to go on from its last checkpoint, with a higher resources.time_limit_minutes if need be."
+        )
+        return _fail(job, now, Failure(code=ErrorCode.TIME_LIMIT_REACHED, message=message))
+    if job.pause_requested:
+        return paused(job)
+
+    requeue(job)
+    ended = f"Attempt {job.attempt}" if lease.stage is Stage.TRAIN else "Preparation"
+    if isinstance(outcome, Finished):
+        return Happened(EventType.PREPARED, "The data is ready.")
+    # Ranks that are stopping die in many ways, and none of them is the job's fault.
+    if failed is None or (lease.stop is not None and failed.smaller is None):
+        reason = lease.stop or StopReason.DRAIN
+        return Happened(EventType.REQUEUED, f"{ended} stopped because {_BECAUSE[lease.stop]}.", reason)
+    failure = failed.failure
+    if failed.smaller is None:
+        _count_crash(job, now, failure.code, culprit)
+        if job.crashes_in_a_row >= job.spec.max_attempts:
+            return _fail(job, now, failure)
+    return Happened(EventType.REQUEUED, f"{ended} ended with {failure.code}: {failure.message}", failure.code)
+
+
+def _cause(lease: Lease) -> tuple[str, Failed | None]:
+    """The failure that explains the others, and its worker. A node that loses its peer reports a mere crash."""
+    failures = {member.worker: member.outcome for member in lease.members if isinstance(member.outcome, Failed)}
+
+    def vagueness(worker: str) -> tuple[bool, bool, bool]:
+        code = failures[worker].failure.code
+        return code is ErrorCode.TRAINER_CRASHED, code.retryable, worker != lease.first_to_fail
+
+    worker = min(failures, key=vagueness, default="")
+    return worker, failures.get(worker)
+
+
+def _count_crash(job: JobRecord, now: float, code: ErrorCode, worker: str) -> None:
+    job.crashes_in_a_row += 1
+    # A lost worker's lease was wait enough, and its silence sets it aside.
+    if code is not ErrorCode.WORKER_LOST:
+        job.suspects.append(worker)
+        job.not_before = now + min(4 ** (job.crashes_in_a_row - 1) - 1, _MAX_BACKOFF_SECONDS)
+
+
+def requeue(job: JobRecord) -> None:
+    job.status, job.phase, job.lease, job.worker, job.workers = Status.QUEUED, Phase.WAITING, None, None, []
+    job.progress = job.progress.model_copy(update={"phase_fraction": None})
+
+
+def paused(job: JobRecord) -> Happened:
+    requeue(job)
+    job.status = Status.PAUSED
+    where = "" if job.checkpoint_step is None else f", with a checkpoint at step {job.checkpoint_step}"
+    return Happened(EventType.PAUSED, f"Paused{where}.", StopReason.PAUSE)
+
+
+def cancelled(job: JobRecord, now: float) -> Happened:
+    return _end(job, now, Status.CANCELLED, "Cancelled.", StopReason.CANCEL)
+
+
+def _fail(job: JobRecord, now: float, failure: Failure) -> Happened:
+    job.error = failure
+    return _end(job, now, Status.FAILED, failure.message, failure.code)
+
+
+def _end(job: JobRecord, now: float, status: Status, message: str, reason: str | None = None) -> Happened:
+    requeue(job)
+    job.status, job.phase, job.ended_at = status, Phase.DONE, datetime.fromtimestamp(now, UTC)
+    job.pause_requested = False
+    return Happened(EventType(status.value), message, reason)

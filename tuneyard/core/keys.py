@@ -1,0 +1,66 @@
+"""What is kept in Redis, and under which names."""
+
+import hashlib
+from typing import Any
+
+SEQUENCE = "tuneyard:sequence"
+TICKETS = "tuneyard:tickets"
+WAITING = "tuneyard:waiting"
+PLACEMENTS = "tuneyard:placements"
+WAKE = "tuneyard:wake"
+
+WORKERS = "tuneyard:workers"
+MISSED_OFFERS = "tuneyard:missed-offers"
+CRASHING = "tuneyard:crashing"
+
+# Changes and deletions that storage is yet to learn of, by their time.
+UNSAVED = "tuneyard:unsaved"
+UNREMOVED = "tuneyard:unremoved"
+# The run of the Redis server that was last compared with storage. Without it, Redis has lost its data.
+CHECKED_RUN = "tuneyard:checked-run"
+CHECKING = "tuneyard:checking"
+
+
+def job(job_id: str) -> str:
+    return f"tuneyard:job:{job_id}"
+
+
+def events(job_id: str) -> str:
+    return f"{job(job_id)}:events"
+
+
+def last_saved_event(job_id: str) -> str:
+    return f"{job(job_id)}:saved"
+
+
+def index(status: str | None, model: str | None = None) -> str:
+    return f"tuneyard:jobs:{status or 'all'}" + ("" if model is None else f":{digest(model)}")
+
+
+def idempotency(key_hash: str) -> str:
+    return f"tuneyard:idempotency:{key_hash}"
+
+
+def queue(worker: str) -> str:
+    return f"tuneyard.worker.{worker}"
+
+
+def crashed_jobs(worker: str) -> str:
+    return f"tuneyard:crashed-on:{worker}"
+
+
+def digest(text: str) -> str:
+    """Users' text goes into a key only as this."""
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def now(client: Any) -> float:
+    """Redis's clock, which every process shares."""
+    seconds, microseconds = client.time()
+    return float(seconds + microseconds / 1e6)
+
+
+def wake(client: Any) -> None:
+    """Have a scheduler look at the queue."""
+    client.lpush(WAKE, 1)
+    client.ltrim(WAKE, 0, 0)

@@ -1,0 +1,88 @@
+"""Who holds a job, and all that placement needs to know of it.
+
+These are slotted dataclasses because every round reads thousands: as models they took twice as long.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from pydantic import TypeAdapter
+
+from tuneyard.core.runs import Failed, Outcome, Rendezvous, Stage
+
+
+class StopReason(StrEnum):
+    """Why a healthy attempt is asked to save a checkpoint and end."""
+
+    CANCEL = "cancel"
+    PAUSE = "pause"
+    TIME_LIMIT = "time_limit"
+    PREEMPTION = "preemption"
+    DRAIN = "drain"
+
+
+@dataclass(slots=True)
+class Member:
+    """One worker's part in a lease. Until it is claimed, it is an offer that holds the slots."""
+
+    worker: str
+    slots: list[int]
+    expires_at: float
+    claim: str | None = None
+    # Set once its ranks are gone, or it is given up for lost.
+    outcome: Outcome | None = None
+
+
+@dataclass(slots=True)
+class Lease:
+    """The right of some workers, one per node, to run a stage together. The first leads, and alone publishes."""
+
+    token: int
+    stage: Stage
+    members: list[Member]
+    rendezvous: Rendezvous | None = None
+    stop: StopReason | None = None
+    # The member whose failure came first. Those after it have mostly just lost their peer.
+    first_to_fail: str | None = None
+    # Counts the renewals that saw ranks advance, so that a node that waits for a busy one is not taken for hung.
+    advances: int = 0
+    clocked_at: float = 0
+
+    @property
+    def has_started(self) -> bool:
+        return all(member.claim is not None for member in self.members)
+
+    @property
+    def present(self) -> list[Member]:
+        """The members that still hold their slots."""
+        return [member for member in self.members if member.outcome is None]
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the ranks that are left can only wait for ever."""
+        return self.members[0].outcome is not None or any(isinstance(each.outcome, Failed) for each in self.members)
+
+    @property
+    def workers(self) -> list[str]:
+        return [member.worker for member in self.members]
+
+
+@dataclass(slots=True)
+class Ticket:
+    """An unfinished job in the queue."""
+
+    job_id: str
+    sequence: int
+    priority: int
+    stage: Stage
+    pool: str
+    nodes: int
+    slots: int
+    paused: bool
+    not_before: float
+    parents: tuple[str, ...]
+    suspects: tuple[str, ...]
+    lease: Lease | None
+
+
+TICKET = TypeAdapter(Ticket)

@@ -1,0 +1,116 @@
+"""The workers: what they offer, and whether they are trusted with jobs."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from tuneyard.core import keys
+from tuneyard.core.hardware import Gpu
+from tuneyard.core.spec.resources import DEFAULT_POOL
+
+MISSED_OFFERS_LIMIT = 2
+CRASHED_JOBS_LIMIT = 3
+_CRASH_MEMORY_SECONDS = 3600
+_FORGET_SECONDS = 600
+
+
+class SetAsideCode(StrEnum):
+    SILENT = "silent"
+    NOT_CONSUMING = "not_consuming"
+    SELF_TEST_FAILED = "self_test_failed"
+    CRASHES_JOBS = "crashes_jobs"
+
+
+class SetAside(BaseModel):
+    code: SetAsideCode
+    message: str
+
+
+class WorkerRecord(BaseModel):
+    name: str
+    host: str
+    pid: int
+    version: str
+    pool: str = DEFAULT_POOL
+    address: str = Field(default="127.0.0.1", description="Where the other nodes of a job reach it.")
+    gpus: list[Gpu]
+    slots: int = Field(description="One per GPU, or the CPU slots of a machine without any. A rank takes one.")
+    seen_at: datetime
+    set_aside: SetAside | None = Field(default=None, description="Why it is offered no jobs.")
+
+
+class Worker(WorkerRecord):
+    free_slots: int
+    jobs: list[str] = Field(description="The jobs that it is preparing or training.")
+
+
+_SILENT = SetAside(
+    code=SetAsideCode.SILENT,
+    message="It has stopped announcing itself: it is dead, frozen or cut off. It is used again once it does.",
+)
+_NOT_CONSUMING = SetAside(
+    code=SetAsideCode.NOT_CONSUMING,
+    message=f"It left {MISSED_OFFERS_LIMIT} offers in a row untaken. It is used again once it answers a probe.",
+)
+_CRASHES_JOBS = SetAside(
+    code=SetAsideCode.CRASHES_JOBS,
+    message=f"{CRASHED_JOBS_LIMIT} jobs in a row crashed on it and then ran elsewhere. Check its machine. "
+    "It is used again in an hour, or once it is restarted.",
+)
+
+
+class Registry:
+    def __init__(self, client: Any) -> None:
+        self._redis = client
+
+    def announce(self, worker: WorkerRecord) -> None:
+        seen = worker.model_copy(update={"seen_at": datetime.fromtimestamp(keys.now(self._redis), UTC)})
+        if self._redis.hset(keys.WORKERS, worker.name, seen.model_dump_json()):
+            keys.wake(self._redis)
+
+    def withdraw(self, name: str) -> None:
+        with self._redis.pipeline() as pipe:
+            pipe.hdel(keys.WORKERS, name).hdel(keys.MISSED_OFFERS, name).zrem(keys.CRASHING, name)
+            pipe.delete(keys.queue(name)).execute()
+
+    def all(self, silence_seconds: float) -> list[WorkerRecord]:
+        """Every worker that was heard of lately, with why it is set aside, if it is."""
+        now = keys.now(self._redis)
+        with self._redis.pipeline() as pipe:
+            pipe.hvals(keys.WORKERS).hgetall(keys.MISSED_OFFERS).zrangebyscore(keys.CRASHING, now, "+inf")
+            stored, missed, crashing = pipe.execute()
+        workers = []
+        for worker in map(WorkerRecord.model_validate_json, stored):
+            quiet = now - worker.seen_at.timestamp()
+            if quiet > silence_seconds + _FORGET_SECONDS:
+                self.withdraw(worker.name)
+                continue
+            if quiet > silence_seconds:
+                worker.set_aside = _SILENT
+            elif worker.name in crashing:
+                worker.set_aside = _CRASHES_JOBS
+            elif int(missed.get(worker.name, 0)) >= MISSED_OFFERS_LIMIT:
+                worker.set_aside = _NOT_CONSUMING
+            workers.append(worker)
+        return sorted(workers, key=lambda worker: worker.name)
+
+    def note_missed_offer(self, name: str) -> None:
+        if self._redis.hexists(keys.WORKERS, name):
+            self._redis.hincrby(keys.MISSED_OFFERS, name)
+
+    def note_consuming(self, name: str) -> None:
+        self._redis.hdel(keys.MISSED_OFFERS, name)
+
+    def blame(self, name: str, job_id: str) -> None:
+        """The job crashed on this worker, and has now got further on another."""
+        crashed = keys.crashed_jobs(name)
+        with self._redis.pipeline() as pipe:
+            *_, count = pipe.sadd(crashed, job_id).expire(crashed, _CRASH_MEMORY_SECONDS).scard(crashed).execute()
+        if count >= CRASHED_JOBS_LIMIT and self._redis.hexists(keys.WORKERS, name):
+            self._redis.zadd(keys.CRASHING, {name: keys.now(self._redis) + _CRASH_MEMORY_SECONDS})
+
+    def vouch_for(self, name: str) -> None:
+        """A job has trained well on this worker."""
+        self._redis.delete(keys.crashed_jobs(name))

@@ -1,0 +1,89 @@
+"""Watching this node's ranks: their news goes to the store, and the store's orders go to them."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+
+from tuneyard.core.launch import RankGroup
+from tuneyard.core.runs import Advanced, Finished, Outcome, Stage
+from tuneyard.worker.tenure import RENEW_EVERY_SECONDS, Host, Tenure
+
+log = logging.getLogger(__name__)
+
+_CANCEL_GRACE_SECONDS = 15
+
+
+class Supervisor:
+    def __init__(self, host: Host, tenure: Tenure, ranks: RankGroup) -> None:
+        self._host = host
+        self._tenure = tenure
+        self._ranks = ranks
+        self._news: dict[str, Any] = {}
+        self._advances_told = 0
+        self._is_cut_off = False
+        self._suspects = set(tenure.job.suspects)
+
+    def run(self) -> Outcome:
+        ranks, reported_at = self._ranks, time.monotonic()
+        while ranks.running:
+            for update in ranks.poll(0.1):
+                self._news |= {"advanced": update} if isinstance(update, Advanced) else {"checkpoint_step": update.step}
+            if time.monotonic() - reported_at >= RENEW_EVERY_SECONDS:
+                self._try_to_report()
+                reported_at = time.monotonic()
+            self._obey()
+        outcome = ranks.outcome()
+        self._tenure.insist(self._report)
+        if isinstance(outcome, Finished) and self._tenure.node == 0:
+            self._note_success()
+        return outcome
+
+    def _try_to_report(self) -> None:
+        try:
+            self._report()
+        except RedisError as error:
+            if not self._is_cut_off:
+                log.warning("%s: waiting for Redis: %s", self._tenure.job.id, error)
+            self._is_cut_off = True
+            # The job may be given to another worker meanwhile, so the ranks wait until we know. A last checkpoint
+            # does no harm, as it goes to this attempt's own folder.
+            self._ranks.freeze(not self._host.is_draining())
+        else:
+            if self._is_cut_off:
+                self._ranks.freeze(False)
+            self._is_cut_off = False
+
+    def _report(self) -> None:
+        tenure, seen, advances = self._tenure, self._tenure.lease.advances, self._ranks.advances
+        tenure.renew(has_advanced=advances != self._advances_told)
+        self._advances_told = advances
+        if tenure.lease.advances != seen:
+            self._ranks.watchdog.reset()
+        if self._news:
+            step_before = tenure.job.checkpoint_step or 0
+            tenure.publish(**self._news)
+            self._news = {}
+            if (tenure.job.checkpoint_step or 0) > step_before:
+                self._note_success()
+
+    def _obey(self) -> None:
+        lease = self._tenure.lease
+        if lease.is_broken:
+            self._ranks.stop(0)
+        elif self._tenure.job.cancel_requested:
+            self._ranks.stop(min(_CANCEL_GRACE_SECONDS, self._host.settings.stop_grace_seconds))
+        elif self._tenure.should_stop:
+            self._ranks.stop(self._host.settings.stop_grace_seconds)
+
+    def _note_success(self) -> None:
+        """The job got further here, which speaks for these workers, and against those that it crashed on."""
+        workers, lease = self._host.store.workers, self._tenure.lease
+        with suppress(RedisError):
+            for name in self._suspects - set(lease.workers):
+                workers.blame(name, self._tenure.job.id)
+            self._suspects = set()
+            for name in lease.workers if lease.stage is Stage.TRAIN else ():
+                workers.vouch_for(name)

@@ -1,0 +1,108 @@
+"""This worker's part in a lease: claiming it, keeping it, and giving it up."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from redis import RedisError
+
+from tuneyard.core import transitions
+from tuneyard.core.durable_store import DurableStore
+from tuneyard.core.jobs import JobRecord
+from tuneyard.core.leases import Lease, Member
+from tuneyard.core.runs import Outcome
+from tuneyard.core.settings import Settings
+from tuneyard.core.storage import Storage
+from tuneyard.core.store import Transition
+from tuneyard.core.workers import WorkerRecord
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RENEW_EVERY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Host:
+    """What all of a worker's attempts share."""
+
+    record: WorkerRecord
+    settings: Settings
+    store: DurableStore
+    storage: Storage
+    is_draining: Callable[[], bool]
+
+
+class Tenure:
+    """`job` is the record as last seen. Any method raises `StaleLeaseError` once the lease has passed on."""
+
+    def __init__(self, host: Host, job_id: str, token: int) -> None:
+        self._host = host
+        self._job_id = job_id
+        self._token = token
+        claim = secrets.token_hex(8)
+        self.job = self.insist(lambda: self._apply(transitions.claim, claim=claim, seconds=host.settings.lease_seconds))
+        self.node = self.lease.workers.index(host.record.name)
+
+    @property
+    def lease(self) -> Lease:
+        assert self.job.lease is not None
+        return self.job.lease
+
+    @property
+    def member(self) -> Member:
+        return self.lease.members[self.node]
+
+    @property
+    def should_stop(self) -> bool:
+        return self.lease.stop is not None or self.lease.is_broken or self._host.is_draining()
+
+    def _apply(self, transition: Transition, **arguments: Any) -> JobRecord:
+        worker = self._host.record.name
+        return self._host.store.apply(self._job_id, transition, token=self._token, worker=worker, **arguments)
+
+    def renew(self, *, has_advanced: bool = False) -> None:
+        self.job = self._apply(
+            transitions.renew,
+            seconds=self._host.settings.lease_seconds,
+            has_advanced=has_advanced,
+            is_draining=self._host.is_draining(),
+        )
+
+    def publish(self, **news: Any) -> None:
+        self.job = self._apply(transitions.publish, **news)
+
+    def release(self, outcome: Outcome) -> JobRecord:
+        self.insist(self.renew)
+        return self.insist(lambda: self._apply(transitions.release, outcome=outcome))
+
+    def wait_until(self, condition: Callable[[Lease], object]) -> bool:
+        """Wait for the other nodes. False if the attempt is to stop instead."""
+        while not self.should_stop and not condition(self.lease):
+            time.sleep(RENEW_EVERY_SECONDS / 2)
+            self.insist(self.renew)
+        return not self.should_stop
+
+    def while_renewing(self, work: Callable[[], T]) -> T:
+        """For work on storage, which can take far longer than a lease."""
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(work)
+            while not wait([future], RENEW_EVERY_SECONDS).done:
+                self.insist(self.renew)
+            return future.result()
+
+    def insist(self, action: Callable[[], T]) -> T:
+        """Wait out a Redis outage, unless the worker is shutting down."""
+        while True:
+            try:
+                return action()
+            except RedisError as error:
+                if self._host.is_draining():
+                    raise
+                log.warning("%s: waiting for Redis: %s", self._job_id, error)
+                time.sleep(1)
