@@ -13,6 +13,7 @@ from deepspeed import utils as zero
 from transformers import PreTrainedModel
 
 from tuneyard.core.spec import Training
+from tuneyard.core.watchdog import note_work
 from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.checkpoints.format import WEIGHT
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
@@ -107,6 +108,7 @@ class Engine:
                 self._optimizer.state[flat]["step"] = torch.zeros((), device=flat.device)
 
     def forward(self, batch: MicroBatch) -> Output:
+        note_work()
         return self._engine(batch)  # type: ignore[no-any-return]
 
     def backward(self, loss: torch.Tensor) -> None:
