@@ -54,7 +54,7 @@ def plan_execution(wanted: Resources, size: ModelSize, longest: int, gpu_bytes: 
     """The fastest settings that should fit, or else the smallest. `gpu_bytes` is None on a CPU."""
     on_gpu = gpu_bytes is not None
     # With one rank there is nothing to partition, and stage 1 copies gradients once a step, not once a pass.
-    stages = [wanted.zero_stage] if wanted.zero_stage != "auto" else [2, 3] if wanted.gpus_per_node > 1 else [1, 3]
+    stages = [wanted.zero_stage] if wanted.zero_stage != "auto" else [2, 3] if wanted.ranks > 1 else [1, 3]
     offloads: list[Offload] = ["none", "optimizer", "all"]
     if isinstance(wanted.offload, bool):
         offloads = ["optimizer" if wanted.offload else "none"]
@@ -74,7 +74,7 @@ def plan_execution(wanted: Resources, size: ModelSize, longest: int, gpu_bytes: 
     if gpu_bytes is None:
         return fastest_first[0]
     budget = _USABLE_SHARE * gpu_bytes
-    fitting = (plan for plan in fastest_first if estimate_bytes(plan, size, longest, wanted.gpus_per_node) <= budget)
+    fitting = (plan for plan in fastest_first if estimate_bytes(plan, size, longest, wanted.ranks) <= budget)
     return next(fitting, fastest_first[-1])
 
 
