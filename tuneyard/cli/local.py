@@ -1,20 +1,17 @@
 """The commands that need no service."""
 
-import os
-import signal
-import sys
 from pathlib import Path
 
 import click
 
 from tuneyard.cli.extras import require
+from tuneyard.cli.foreground import run_in_foreground
 from tuneyard.cli.locking import exclusive
 from tuneyard.cli.spec_files import local_paths, spec_argument
 from tuneyard.core import runs
 from tuneyard.core.hardware import visible_gpus
 from tuneyard.core.jobs import parse_job_reference
-from tuneyard.core.launch import RankGroup
-from tuneyard.core.runs import Advanced, Failed, Outcome, RunRequest, Stage, Stopped
+from tuneyard.core.runs import Failed, RunRequest, Stage, Stopped
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec_parsing import SpecError, read_spec
 
@@ -67,30 +64,13 @@ def train(spec_path: Path, output: Path) -> None:
     if not (output / runs.RESOLVED_SPEC).exists():
         _require_unused(output, runs.MODEL, runs.ADAPTER, runs.CHECKPOINTS, runs.METRICS, runs.SAMPLES, runs.SUMMARY)
     with exclusive(output, "tuneyard train"):
-        outcome = _run_ranks(request.model_copy(update={"device": "cuda" if gpus else "cpu"}), gpus[: request.ranks])
+        outcome = run_in_foreground(request, gpus[: request.ranks])
     if isinstance(outcome, Failed):
         raise click.ClickException(f"{outcome.failure.message} [{outcome.failure.code}]")
     if isinstance(outcome, Stopped):
         click.echo("Stopped. Run the same command to go on.", err=True)
         raise SystemExit(_INTERRUPTED)
     click.echo(f"The model is in {output / runs.MODEL}")
-
-
-def _run_ranks(request: RunRequest, gpu_ids: list[str]) -> Outcome:
-    """Show the log as it grows. A first Ctrl-C stops with a checkpoint, and a second at once."""
-    interrupts: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: interrupts.append(received))
-    grace = Settings().stop_grace_seconds
-    with (request.output / runs.LOG).open("ab+") as log, RankGroup(request, os.environ, gpu_ids) as ranks:
-        while ranks.running:
-            if interrupts:
-                ranks.stop(grace if len(interrupts) == 1 else 0)
-            for update in ranks.poll(0.1):
-                if isinstance(update, Advanced) and update.progress.phase_fraction and sys.stderr.isatty():
-                    click.echo(f"{update.phase}: {update.progress.phase_fraction:.0%}\r", nl=False, err=True)
-            click.echo(log.read(), nl=False, err=True)
-        return ranks.outcome()
 
 
 @click.command()
