@@ -2,19 +2,26 @@
 
 import threading
 import time
-from datetime import UTC, datetime
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tuneyard.core import transitions
-from tuneyard.core.jobs import WorkerRecord, new_id
-from tuneyard.core.runs import Finished, Stage
+from tests.support.jobs import add, offer, prepared, worker
+from tuneyard.core import runs, transitions
+from tuneyard.core.durable_store import DurableStore
+from tuneyard.core.files import link_or_copy
+from tuneyard.core.hardware import Gpu
+from tuneyard.core.jobs import new_id
+from tuneyard.core.runs import Finished
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec_parsing import parse_spec
 from tuneyard.core.storage import Storage
 from tuneyard.core.store import JobStore
+from tuneyard.service.placement import place
 from tuneyard.worker import attempt
+from tuneyard.worker.tenure import Host
 
 SPEC = parse_spec({"model": "a/b", "data": {"train": {"dataset": "a/b"}}})
 CARRIED = [
@@ -22,6 +29,7 @@ CARRIED = [
     "checkpoints/step-000002/manifest.json",
     "metrics.jsonl",
     "train.log",
+    "train.node-1.log",
 ]
 
 
@@ -47,20 +55,59 @@ def test_a_new_attempt_gets_what_is_whole_and_is_out_of_the_old_ones_reach(
     }
 
 
-def test_the_lease_is_renewed_while_the_folder_is_copied(redis_url, tmp_path, monkeypatch):
-    store, renewed = JobStore(redis_url), threading.Event()
-    job_id = store.add(store.new_record(new_id("job"), SPEC)).id
-    store.apply(job_id, transitions.offer, stage=Stage.PREPARE, worker="w", slots=[], seconds=60)
+def test_a_checkpoint_that_rotates_away_while_it_is_carried_is_replaced_by_its_successor(
+    redis_url, tmp_path, monkeypatch
+):
+    storage, job = Storage(tmp_path), JobStore(redis_url).new_record(new_id("job"), SPEC)
+    job.output = "1"
+    first, second = (runs.checkpoint_folder(storage.output(job), step) for step in (1, 2))
+    first.mkdir(parents=True)
+    (first / "weights").touch()
+
+    def rotate_then_link(source, target):
+        if source == first:
+            first.rename(second)
+        link_or_copy(source, target)
+
+    monkeypatch.setattr("tuneyard.core.storage.link_or_copy", rotate_then_link)
+    assert [str(path.relative_to(path.parents[1])) for path in storage.begin_attempt(job, "2").glob("*/*/*")] == [
+        "step-000002/weights"
+    ]
+
+
+@pytest.fixture
+def host(redis_url, tmp_path, monkeypatch):
+    """A worker with four GPUs, whose ranks finish at once. `host.launched` has the GPUs that each launch got."""
+    storage, launched = Storage(tmp_path).create(), []
+    store = DurableStore(redis_url, storage)
+    store.rebuild_if_needed(60)
+    monkeypatch.setattr(attempt, "RankGroup", lambda _r, _e, gpu_ids, _l: nullcontext(launched.append(gpu_ids)))
+    monkeypatch.setattr(attempt, "Supervisor", lambda *_: SimpleNamespace(run=Finished))
+    record = worker("w", 4, gpus=[Gpu(id=f"GPU-{name}", model="H100", memory_mib=1) for name in "abcd"])
+    return SimpleNamespace(**vars(Host(record, Settings(), store, storage, lambda: False)), launched=launched)
+
+
+def test_jobs_that_share_a_worker_get_different_gpus(host):
+    for count in (1, 3):
+        prepared(host.store, resources={"gpus_per_node": count})
+    for ticket, slots in place(host.store.tickets(), [host.record], host.store.now()).placements:
+        job = host.store.apply(ticket.job_id, transitions.offer, ticket=ticket, slots=slots, seconds=60)
+        attempt.take_up_offer(host, job.id, job.leases_given)
+    assert host.launched == [["GPU-a"], ["GPU-b", "GPU-c", "GPU-d"]]
+
+
+def test_the_lease_is_renewed_while_the_folder_is_copied(host, monkeypatch):
+    store, renewed = host.store, threading.Event()
+    job_id = add(store)
+    offer(store, job_id)
 
     def copy_until_renewed(_storage, job, _name):
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline and not renewed.wait(0.05):
-            if store.get(job_id).lease.expires_at > job.lease.expires_at:
+            if store.get(job_id).lease.members[0].expires_at > job.lease.members[0].expires_at:
                 renewed.set()
 
     monkeypatch.setattr(Storage, "begin_attempt", copy_until_renewed)
-    monkeypatch.setattr(attempt._Attempt, "_supervise", lambda *_: Finished())
-    record = WorkerRecord(name="w", host="h", pid=1, version="0", gpus=[], slots=1, seen_at=datetime.now(UTC))
-    attempt.take_up_offer(attempt.Host(record, Settings(), store, Storage(tmp_path), lambda: False), job_id, 1)
+    attempt.take_up_offer(host, job_id, 1)
     assert renewed.is_set()
     assert store.get(job_id).prepared

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from tuneyard.core.hardware import _select
+from tuneyard.core.hardware import _select, visible_gpus
 from tuneyard.core.settings import Settings
 from tuneyard.worker.environment import rank_environment
+from tuneyard.worker.self_test import find_gpu_fault
 
 LISTING = "0, GPU-aaa, 81559, NVIDIA H100 80GB HBM3\n1, GPU-bbb, [N/A], NVIDIA GB10, rev 2\n"
 
@@ -39,3 +40,8 @@ def test_settings_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("TUNEYARD_STORAGE", "s3://bucket")
     with pytest.raises(ValidationError, match="should be a folder"):
         Settings()
+
+
+@pytest.mark.gpu
+def test_sound_gpus_pass_the_self_test():
+    assert find_gpu_fault(visible_gpus(), Settings()) is None

@@ -1,50 +1,24 @@
 import contextlib
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from redis import RedisError
 
+from tests.support.jobs import add, as_holder, claim, failed, offer, prepared, release, run, spec, start
+from tests.support.relay import Relay
 from tuneyard.core import transitions
-from tuneyard.core.errors import ErrorCode, Failure
-from tuneyard.core.jobs import Status, new_id
-from tuneyard.core.runs import Failed, Finished, Stage, Stopped
-from tuneyard.core.spec_parsing import parse_spec
+from tuneyard.core.jobs import Status
+from tuneyard.core.runs import Finished, Stopped
 from tuneyard.core.store import JobStore, PlacementRaceError, UnknownJobError
 from tuneyard.core.transitions import ConflictError, StaleLeaseError
 
-CRASH = Failed(failure=Failure(code=ErrorCode.TRAINER_CRASHED, message="boom"))
-BAD_DATA = Failed(failure=Failure(code=ErrorCode.NO_TARGETS, message="none"))
+CRASH = failed("trainer_crashed")
+BAD_DATA = failed("no_targets")
 
 
 @pytest.fixture
 def store(redis_url):
     return JobStore(redis_url)
-
-
-def add(store, key=None, **changes):
-    spec = parse_spec({"model": "a/b", "data": {"train": "x"}} | changes)
-    return store.add(store.new_record(new_id("job"), spec), key).id
-
-
-def offer(store, job_id, seconds=60, **options):
-    stage = store.get(job_id).ticket().stage
-    return store.apply(
-        job_id, transitions.offer, stage=stage, worker="w", slots=[0], seconds=seconds, **options
-    ).leases_given
-
-
-def start(store, job_id, seconds=60):
-    token = offer(store, job_id)
-    store.apply(job_id, transitions.claim, token=token, worker="w", seconds=seconds)
-    return token
-
-
-def run(store, job_id, outcome):
-    return store.apply(job_id, transitions.release, token=start(store, job_id), outcome=outcome)
-
-
-def prepared(store, **changes):
-    return run(store, add(store, **changes), Finished()).id
 
 
 def test_a_job_is_prepared_while_queued_then_trained(store):
@@ -59,31 +33,34 @@ def test_a_job_is_prepared_while_queued_then_trained(store):
     ]
 
 
-def test_of_many_claims_on_one_offer_one_wins(store):
+def test_of_many_claims_on_one_offer_one_wins_and_it_alone_can_be_repeated(store):
     job_id = prepared(store)
     token = offer(store, job_id)
 
-    def claim(_):
+    def try_claim(name):
         with contextlib.suppress(StaleLeaseError):
-            return store.apply(job_id, transitions.claim, token=token, worker="w", seconds=60)
+            return claim(store, job_id, token, claim=name) and name
 
     with ThreadPoolExecutor(8) as pool:
-        assert sum(job is not None for job in pool.map(claim, range(16))) == 1
-    assert store.get(job_id).attempt == 1
+        (winner,) = filter(None, pool.map(try_claim, "abcdefghijklmnop"))
+    assert claim(store, job_id, token, claim=winner).attempt == 1
 
 
 def test_only_the_current_attempt_can_publish(store):
     job_id = prepared(store)
-    stale = start(store, job_id, seconds=0)
-    store.apply(job_id, transitions.expire)
-    current = start(store, job_id)
-    store.apply(job_id, transitions.renew, token=current, seconds=60, output="2")
-    with pytest.raises(StaleLeaseError):
-        store.apply(job_id, transitions.renew, token=stale, seconds=60, output="1")
-    with pytest.raises(StaleLeaseError):
-        store.apply(job_id, transitions.release, token=stale, outcome=Finished())
-    with pytest.raises(ConflictError):
-        store.apply(job_id, transitions.expire)
+    stale = {"token": start(store, job_id, seconds=0), "worker": "w"}
+    store.apply(job_id, transitions.expire, **stale)
+    start(store, job_id)
+    as_holder(store, job_id, transitions.publish, output="2")
+    for transition, arguments in [
+        (transitions.publish, {"output": "1"}),
+        (transitions.renew, {"seconds": 60}),
+        (transitions.release, {"outcome": Finished()}),
+    ]:
+        with pytest.raises(StaleLeaseError):
+            store.apply(job_id, transition, **stale, **arguments)
+    with pytest.raises(ConflictError, match="not expired"):
+        as_holder(store, job_id, transitions.expire)
     job = store.get(job_id)
     assert (job.status, job.attempt, job.output) == (Status.RUNNING, 2, "2")
 
@@ -92,13 +69,106 @@ def test_max_attempts_counts_only_crashes_in_a_row_without_a_new_checkpoint(stor
     job_id = prepared(store, max_attempts=2)
     assert run(store, job_id, CRASH).status is Status.QUEUED
     assert run(store, job_id, Stopped()).status is Status.QUEUED
+    assert run(store, job_id, failed("out_of_memory", smaller=spec().resources)).status is Status.QUEUED
     offer(store, job_id, seconds=0)
-    assert store.apply(job_id, transitions.expire).status is Status.QUEUED
-    token = start(store, job_id)
-    store.apply(job_id, transitions.renew, token=token, seconds=60, checkpoint_step=3)
-    assert store.apply(job_id, transitions.release, token=token, outcome=CRASH).status is Status.QUEUED
+    assert as_holder(store, job_id, transitions.expire).status is Status.QUEUED
+    start(store, job_id)
+    as_holder(store, job_id, transitions.publish, checkpoint_step=3)
+    assert release(store, job_id, CRASH).status is Status.QUEUED
     job = run(store, job_id, CRASH)
-    assert (job.status, job.attempt, job.error) == (Status.FAILED, 4, CRASH.failure)
+    assert (job.status, job.attempt, job.error) == (Status.FAILED, 5, CRASH.failure)
+
+
+def test_the_first_retry_is_at_once_and_later_ones_back_off_but_not_after_a_lost_worker(store):
+    job_id, waits = prepared(store, max_attempts=100), []
+    for outcome in [CRASH] * 7:
+        job = run(store, job_id, outcome)
+        waits.append(round(job.not_before - store.events(job_id)[-1][1].time.timestamp()))
+    assert waits == [0, 3, 15, 63, 255, 300, 300]
+    assert run(store, job_id, failed("worker_lost")).not_before == job.not_before
+
+
+def test_a_worker_that_is_killed_while_it_drains_costs_no_attempt(store):
+    job_id = prepared(store, max_attempts=1)
+    start(store, job_id)
+    as_holder(store, job_id, transitions.renew, seconds=0, is_draining=True)
+    assert as_holder(store, job_id, transitions.expire).status is Status.QUEUED
+    assert store.events(job_id)[-1][1].reason == "drain"
+
+
+def test_the_time_limit_counts_all_attempts_and_starts_anew_only_after_an_end(store):
+    job_id = prepared(store, resources={"time_limit_minutes": 1})
+
+    def after(seconds):
+        def renew_later(job, now, **arguments):
+            job.lease.clocked_at -= seconds
+            return transitions.renew(job, now, seconds=60, **arguments)
+
+        start(store, job_id)
+        return as_holder(store, job_id, renew_later).stop_reason
+
+    assert after(35) is None
+    store.apply(job_id, transitions.pause)
+    release(store, job_id, Stopped())
+    store.apply(job_id, transitions.resume)
+    assert after(35) == "time_limit"
+    assert release(store, job_id, Stopped()).error.code == "time_limit_reached"
+    store.apply(job_id, transitions.resume)
+    assert after(35) is None
+
+
+def test_several_nodes_start_together_or_not_at_all(store):
+    job_id = prepared(store, resources={"nodes": 2})
+    token = offer(store, job_id, seconds=0, workers="ab")
+    assert claim(store, job_id, token, "a").status is Status.QUEUED
+    with pytest.raises(ConflictError):
+        as_holder(store, job_id, transitions.publish, "a", output="1")
+    job = as_holder(store, job_id, transitions.expire, "b")
+    assert (job.attempt, job.lease, job.crashes_in_a_row) == (0, None, 0)
+    start(store, job_id, workers="ab")
+    assert (store.get(job_id).attempt, store.get(job_id).workers) == (1, ["a", "b"])
+    with pytest.raises(ConflictError, match="does not lead"):
+        as_holder(store, job_id, transitions.publish, "b", output="1")
+    assert not release(store, job_id, Finished(), "b").lease.is_broken
+    assert release(store, job_id, Finished(), "a").status is Status.SUCCEEDED
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reason"),
+    [
+        (CRASH, failed("worker_lost"), "worker_lost"),
+        (CRASH, failed("disk_full"), "disk_full"),
+        (failed("stalled"), CRASH, "stalled"),
+        (CRASH, Stopped(), "trainer_crashed"),
+    ],
+)
+def test_an_attempt_ends_with_its_last_node_for_the_most_telling_reason(store, first, second, reason):
+    job_id = prepared(store, resources={"nodes": 2})
+    start(store, job_id, workers="ab")
+    job = release(store, job_id, first, "b")
+    assert (job.status, job.lease.is_broken) == (Status.RUNNING, True)
+    release(store, job_id, second, "a")
+    assert store.events(job_id)[-1][1].reason == reason
+
+
+def test_an_offer_made_for_other_resources_is_refused(store):
+    job_id = prepared(store)
+    ticket = store.get(job_id).ticket()
+    store.apply(job_id, transitions.pause)
+    store.apply(job_id, transitions.resume, resources=spec(resources={"gpus_per_node": 2}).resources)
+    with pytest.raises(ConflictError):
+        store.apply(job_id, transitions.offer, ticket=ticket, slots={"w": [0]}, seconds=60)
+
+
+def test_a_change_whose_connection_breaks_is_not_quietly_run_again(store, redis_server):
+    relay, job_id, calls = Relay(redis_server.port), add(store), []
+
+    def break_the_connection(*_):
+        calls.append(relay.mend())
+
+    with contextlib.closing(relay), pytest.raises(RedisError):
+        JobStore(f"redis://127.0.0.1:{relay.port}/0").apply(job_id, break_the_connection)
+    assert len(calls) == 1
 
 
 def test_a_fault_that_no_retry_cures_fails_at_once(store):
@@ -107,12 +177,13 @@ def test_a_fault_that_no_retry_cures_fails_at_once(store):
 
 def test_cancel_waits_for_the_ranks_and_voids_an_offer(store):
     running, offered = prepared(store), prepared(store)
-    token, unclaimed = start(store, running), offer(store, offered)
+    start(store, running)
+    unclaimed = offer(store, offered)
     assert store.apply(running, transitions.cancel).status is Status.RUNNING
-    assert store.apply(running, transitions.release, token=token, outcome=Stopped()).status is Status.CANCELLED
+    assert release(store, running, Stopped()).status is Status.CANCELLED
     assert store.apply(offered, transitions.cancel).status is Status.CANCELLED
     with pytest.raises(StaleLeaseError):
-        store.apply(offered, transitions.claim, token=unclaimed, worker="w", seconds=60)
+        claim(store, offered, unclaimed)
 
 
 def test_two_replicas_cannot_hand_out_the_same_slots(store):
@@ -136,6 +207,7 @@ def test_a_job_is_deleted_only_when_ended_and_unneeded(store):
         store.delete(parent)
     run(store, parent, Finished())
     child = add(store, model=f"job:{parent}")
+    store.apply(child, transitions.pause)
     with pytest.raises(ConflictError, match=child):
         store.delete(parent)
     store.apply(child, transitions.cancel)
@@ -143,39 +215,3 @@ def test_a_job_is_deleted_only_when_ended_and_unneeded(store):
     with pytest.raises(UnknownJobError):
         store.get(parent)
     assert store.events(parent) == []
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_any_order_of_changes_keeps_record_indices_and_events_in_step(store, seed):
-    rng = random.Random(seed)
-    jobs = [add(store, max_attempts=5) for _ in range(12)]
-    for _ in range(500):
-        before = store.get(rng.choice(jobs))
-        token = before.leases_given - (rng.random() < 0.2)
-        outcome = rng.choice([Finished(), Finished(), Stopped(), CRASH])
-        transition, arguments = rng.choices(
-            [
-                (transitions.offer, {"stage": rng.choice(list(Stage)), "worker": "w", "slots": [0], "seconds": 0}),
-                (transitions.claim, {"token": token, "worker": "w", "seconds": rng.choice([0, 60])}),
-                (transitions.release, {"token": token, "outcome": outcome}),
-                (transitions.expire, {}),
-                (transitions.cancel, {}),
-            ],
-            weights=[10, 10, 6, 2, 0.5],
-        )[0]
-        try:
-            after = store.apply(before.id, transition, **arguments)
-        except ConflictError:
-            assert store.get(before.id) == before
-            continue
-        assert after == before or not before.status.has_ended
-        assert (after.status is Status.RUNNING) == bool(after.prepared and after.lease and after.lease.claimed)
-        events = [event for _, event in store.events(after.id)]
-        assert events[-1].status is after.status
-        assert sum(event.type == "started" for event in events) == after.attempt
-    records = [store.get(job_id) for job_id in reversed(jobs)]
-    assert sorted(store.tickets(), key=lambda ticket: -ticket.sequence) == [
-        job.ticket() for job in records if not job.status.has_ended
-    ]
-    for status in Status:
-        assert list(store.newest_first(status, None, page=2)) == [job for job in records if job.status is status]

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
 
 import httpx
 import psutil
@@ -12,15 +11,15 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from tests.support.plain_loop import assert_same_weights, load_plain, plain_train
-from tests.support.rows import chat_rows, token_rows, write_jsonl
+from tests.support.cluster import are_gone, ranks_below
+from tests.support.plain_loop import assert_same_weights, load_plain
+from tests.support.rows import chat_rows, write_jsonl
 from tests.support.servers import TUNEYARD, Up, wait_until
 from tests.support.training import tiny_spec
+from tests.support.twins import ROWS, assert_trained_as_the_plain_loop
 from tuneyard.client import Client
 
 pytestmark = pytest.mark.slow
-
-ROWS = token_rows(16)
 
 
 @pytest.fixture(scope="module")
@@ -37,34 +36,6 @@ def client(up):
 
 def upload(client, tmp_path, rows=ROWS):
     return client.upload(write_jsonl(tmp_path / "train.jsonl", rows)).id
-
-
-def ranks_of(up):
-    found = []
-    for process in psutil.Process(up.process.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            found += [process] * ("tuneyard.trainer" in process.cmdline())
-    return found
-
-
-def are_gone(processes):
-    def is_gone(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return all(map(is_gone, processes))
-
-
-def assert_trained_as_the_plain_loop(client, job_id, base, spec, tmp_path):
-    job = client.wait(job_id)
-    assert job.status == "succeeded", client.logs(job_id).decode()
-    client.download(job_id, tmp_path / "download")
-    plain = load_plain(base)
-    history = plain_train(plain, ROWS, spec)
-    assert [row["loss"] for row in client.metrics(job_id)] == pytest.approx(history["loss"], rel=1e-4)
-    assert_same_weights(load_plain(tmp_path / "download/model"), plain, tolerance=1e-4)
-    return job
 
 
 def test_a_job_runs_from_upload_to_a_model_that_loads_and_the_next_job_starts_from_it(up, client, models, tmp_path):
@@ -98,7 +69,7 @@ def test_a_running_job_streams_its_outputs_and_cancel_ends_its_ranks(up, client,
     wait_until(lambda: any(each.path.endswith("manifest.json") for each in client.artifacts(job_id)))
     (worker,) = httpx.get(f"{up.url}/workers").json()["data"]
     assert (worker["jobs"], worker["slots"], worker["free_slots"]) == ([job_id], 2, 1)
-    (rank,) = ranks_of(up)
+    (rank,) = ranks_below(up.process.pid)
     assert "TUNEYARD_REDIS_URL" not in rank.environ()
 
     client.cancel(job_id)
@@ -157,7 +128,7 @@ def test_a_job_outlives_its_rank_its_worker_and_ctrl_c(models, tmp_path):
             return job.attempt == attempt and job.phase == "training" and job.checkpoint_step
 
         wait_until(has_new_checkpoint)
-        return ranks_of(service)
+        return ranks_below(service.process.pid)
 
     service = Up(tmp_path, allowed_roots=models("llama").parent, lease_seconds=6)
     with Client(service.url) as client:

@@ -2,17 +2,25 @@
 
 import hashlib
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
+from click.testing import CliRunner
 
+from tests.support.cluster import frozen
+from tests.support.jobs import as_holder, failed, release, run, start
 from tests.support.servers import Command, RedisServer, free_port, wait_until
+from tuneyard.cli import main
 from tuneyard.client import Client, ClientError
 from tuneyard.core import transitions
-from tuneyard.core.runs import Finished
+from tuneyard.core.durable_store import DurableStore
+from tuneyard.core.files import remove_folder
+from tuneyard.core.jobs import Status, new_id
+from tuneyard.core.runs import Finished, Stopped
 from tuneyard.core.storage import Storage
-from tuneyard.core.store import JobStore
 from tuneyard.service.routes.jobs import SPEC_EXAMPLES
 
 
@@ -41,8 +49,14 @@ def api(home, redis_server):
 
 
 @pytest.fixture
-def store(redis_url):
-    return JobStore(redis_url)
+def store(api, home, redis_server):
+    """Empty, as storage is: or the last test's jobs would be restored."""
+    for folder in (home / "storage/jobs").iterdir():
+        remove_folder(folder)
+    redis_server.flush()
+    store = DurableStore(redis_server.url, Storage(home / "storage"))
+    store.rebuild_if_needed(60)
+    return store
 
 
 @pytest.fixture
@@ -57,14 +71,11 @@ def spec(api, store):
 def running(api, home, store, spec):
     """A job in its first attempt: its id, its folder, and a function that finishes it."""
     job_id = api.post("/jobs", json=spec).json()["id"]
-    for token, stage in enumerate(["prepare", "train"], 1):
-        store.apply(job_id, transitions.offer, stage=store.get(job_id).ticket().stage, worker="w", slots=[], seconds=60)
-        job = store.apply(job_id, transitions.claim, token=token, worker="w", seconds=60)
-        if stage == "prepare":
-            store.apply(job_id, transitions.release, token=token, outcome=Finished())
-    folder = Storage(home / "storage").begin_attempt(job, "1")
-    store.apply(job_id, transitions.renew, token=2, seconds=60, output="1")
-    return job_id, folder, lambda: store.apply(job_id, transitions.release, token=2, outcome=Finished())
+    run(store, job_id, Finished())
+    start(store, job_id)
+    folder = Storage(home / "storage").begin_attempt(store.get(job_id), "1")
+    as_holder(store, job_id, transitions.publish, output="1")
+    return job_id, folder, lambda outcome=None: release(store, job_id, outcome or Finished())
 
 
 def test_an_accepted_job_is_on_disk_and_queued(api, home, spec):
@@ -73,7 +84,7 @@ def test_an_accepted_job_is_on_disk_and_queued(api, home, spec):
     assert response.status_code == 201
     assert (job["status"], job["phase"], job["attempt"], job["error"]) == ("queued", "waiting", 0, None)
     assert (job["progress"]["step"], job["spec"]["metadata"]) == (0, {"team": ["é", 1]})
-    assert api.get(response.headers["Location"]).json() == job
+    assert api.get(response.headers["Location"]).json() | {"waiting": None} == job
     stored = json.loads((home / "storage/jobs" / job["id"] / "job.json").read_text())
     assert (stored["format_version"], stored["spec"]) == (1, job["spec"])
     assert "lease" not in job
@@ -133,11 +144,84 @@ def test_an_uploads_name_stays_text(api, home):
     assert api.post("/files").json()["error"]["problems"][0]["field"] == "file"
 
 
-def test_an_idempotency_key_makes_one_job(api, spec):
-    first, again = (api.post("/jobs", json=spec, headers={"Idempotency-Key": "k"}) for _ in range(2))
-    assert first.json()["id"] == again.json()["id"]
-    assert api.post("/jobs", json=spec | {"name": "other"}, headers={"Idempotency-Key": "k"}).status_code == 409
+def test_an_idempotency_key_makes_one_job_of_concurrent_repeats(api, home, spec):
+    def submit(document):
+        return api.post("/jobs", json=document, headers={"Idempotency-Key": "k"})
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(submit, [spec] * 16))
+    ((status, job_id),) = {(answer.status_code, answer.json()["id"]) for answer in answers}
+    assert (status, [path.name for path in (home / "storage/jobs").glob("job-*")]) == (201, [job_id])
+    assert submit(spec | {"name": "other"}).status_code == 409
+    api.post(f"/jobs/{job_id}/pause")
+    api.post(f"/jobs/{job_id}/resume", json={"resources": {"nodes": 2}})
+    assert submit(spec).json()["id"] == job_id
     assert len(api.get("/jobs").json()["data"]) == 1
+
+
+def test_a_queued_job_says_why_it_waits(api, spec):
+    parent = api.post("/jobs", json=spec).json()["id"]
+    child = api.post("/jobs", json=spec | {"model": f"job:{parent}"}).json()["id"]
+    assert parent in wait_until(lambda: api.get(f"/jobs/{child}").json()["waiting"])["message"]
+    assert [job["waiting"]["code"] for job in api.get("/jobs").json()["data"]] == ["parent_job", "no_worker"]
+    assert api.post(f"/jobs/{child}/pause").json()["waiting"] is None
+
+
+def test_pause_and_resume(api, running):
+    job_id, _, finish = running
+
+    def post(action, **body):
+        answer = api.post(f"/jobs/{job_id}/{action}", json=body or None)
+        return answer.json()["status"] if answer.is_success else f"{answer.status_code} {answer.text}"
+
+    assert post("resume").startswith("409")
+    assert (post("pause"), post("pause")) == ("running", "running")
+    assert "Wait until it has stopped" in post("resume")
+    assert finish(Stopped()).status == "paused"
+    assert api.delete(f"/jobs/{job_id}").status_code == 409
+    assert "only resources can" in post("resume", training={"epochs": 2})
+    assert "resources.gpus_per_node" in post("resume", resources={"gpu_per_node": 2})
+    assert "should be an object" in post("resume", resources=2)
+    assert post("resume", resources={"zero_stage": 2}) == "queued"
+    assert (post("cancel"), post("pause")[:3]) == ("cancelled", "409")
+    assert post("resume", resources={"nodes": 2}) == "queued"
+    job = api.get(f"/jobs/{job_id}").json()
+    assert (job["spec"]["resources"]["zero_stage"], job["spec"]["resources"]["nodes"]) == (2, 2)
+    assert (job["cancel_requested"], job["ended_at"]) == (False, None)
+    post("cancel")
+    assert api.get(f"/jobs/{job_id}/events").text.count("event: cancelled") == 2
+
+
+def test_a_job_is_not_resumed_under_another_that_starts_from_its_checkpoint(api, spec, running):
+    job_id, folder, finish = running
+    (folder / "checkpoints/step-000003").mkdir(parents=True)
+    finish(failed("non_finite_loss"))
+    child = api.post("/jobs", json=spec | {"model": f"job:{job_id}@3"}).json()["id"]
+    assert child in api.post(f"/jobs/{job_id}/resume").json()["error"]["message"]
+    api.post(f"/jobs/{child}/cancel")
+    assert api.post(f"/jobs/{job_id}/resume").json()["error"] is None
+
+
+def test_the_cli_pauses_and_resumes(api, spec, store):
+    def tuneyard(*words):
+        return CliRunner().invoke(main, words, env={"TUNEYARD_URL": str(api.base_url)}).output
+
+    job_id = api.post("/jobs", json=spec).json()["id"]
+    assert "paused" in tuneyard("pause", job_id)
+    assert "gpus_per_node=4" in tuneyard("resume", job_id, "--resource", "nodes")
+    tuneyard("resume", job_id, "--resource", "offload=all", "--resource", "nodes=2", "--resource", "pool=8")
+    resources = store.get(job_id).spec.resources
+    assert (resources.offload, resources.nodes, resources.pool) == ("all", 2, "8")
+
+
+def test_a_search_by_name_reads_a_bounded_page_and_misses_nothing(api, spec, store):
+    wanted = api.post("/jobs", json=spec | {"name": "needle"}).json()["id"]
+    template = store.get(wanted).model_copy(update={"name": None, "status": Status.CANCELLED})
+    for number in range(1010):
+        store.add(template.model_copy(update={"id": new_id("job"), "sequence": 2 + number}))
+    first = api.get("/jobs", params={"name": "needle"}).json()
+    second = api.get("/jobs", params={"name": "needle", "cursor": first["next_cursor"]}).json()
+    assert (first["data"], [job["id"] for job in second["data"]], second["has_more"]) == ([], [wanted], False)
 
 
 def test_listing_pages_and_filters(api, spec):
@@ -245,10 +329,14 @@ def test_without_redis_the_api_lives_and_says_so_and_no_job_is_lost(tmp_path, mo
             monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")  # Which loopback must bypass.
             states = Client(str(api.base_url)).watch(job["id"], interval=0)
             next(states)
+            with frozen([psutil.Process(redis.process.pid)]):
+                for path in ("/readyz", f"/jobs/{job['id']}"):
+                    began = time.monotonic()
+                    assert (api.get(path).status_code, time.monotonic() - began < 10) == (503, True)
             redis.kill()
             assert [api.get(path).status_code for path in ("/healthz", "/readyz", "/jobs")] == [200, 503, 503]
             following = ThreadPoolExecutor(1).submit(list, states)
             with redis:
-                assert api.get(f"/jobs/{job['id']}").json() == job
+                assert api.get(f"/jobs/{job['id']}").json() | {"waiting": None} == job
                 api.post(f"/jobs/{job['id']}/cancel")
                 assert following.result(60)[-1].status == "cancelled"

@@ -1,12 +1,14 @@
 """Real servers on loopback, each ended by its own process id."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -16,8 +18,10 @@ TUNEYARD = [sys.executable, "-m", "tuneyard"]
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the kernel hands out, where a restarting server could find its port taken."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(22_000))) as listener:
+            return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=180):
@@ -34,10 +38,11 @@ def wait_until(condition, seconds=180):
 
 
 class RedisServer:
-    def __init__(self, folder):
+    def __init__(self, folder, fsync="everysec"):
         self._folder = folder
-        self._port = free_port()
-        self.url = f"redis://127.0.0.1:{self._port}/0"
+        self._fsync = fsync
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def __enter__(self):
         self.start()
@@ -50,13 +55,20 @@ class RedisServer:
         path = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
         server = shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
         assert server, "no Redis server; `make install` installs one"
-        options = ["--bind", "127.0.0.1", "--port", str(self._port), "--appendonly", "yes", "--dir", str(self._folder)]
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self._folder), "--save", ""]
+        options += ["--appendonly", "yes", "--appendfsync", self._fsync]
         self.process = subprocess.Popen([server, *options], stdout=subprocess.DEVNULL)
         wait_until(redis.Redis.from_url(self.url).ping)
 
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def lose_data(self):
+        """As when its disk is lost: it comes back empty."""
+        self.kill()
+        shutil.rmtree(self._folder / "appendonlydir")
+        self.start()
 
     def flush(self):
         redis.Redis.from_url(self.url).flushall()

@@ -1,0 +1,89 @@
+"""Running out of memory, disk and time to stop."""
+
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.cluster import PLANTED, Cluster, are_gone, attempt_endings
+from tests.support.rows import write_jsonl
+from tests.support.servers import Command, wait_until
+from tests.support.training import tiny_spec
+from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
+
+pytestmark = pytest.mark.slow
+
+
+def test_out_of_memory_starts_the_job_again_smaller(models, tmp_path):
+    with Cluster(tmp_path, allowed_roots=models("llama")) as cluster:
+        client = cluster.client
+        cluster.add_worker()
+        spec = long_spec(client, models("llama"), tmp_path, "job", training={"epochs": 2}, max_attempts=1)
+        cluster.fault("job", "greedy").touch()
+        job = assert_trained_as_the_plain_loop(client, client.submit(spec).id, models("llama"), spec, tmp_path)
+        assert job.spec.resources.micro_batch_tokens == "auto"
+        assert (job.reduced_resources.micro_batch_tokens, job.reduced_resources.gradient_checkpointing) == (256, True)
+        events = cluster.events(job.id)
+        assert attempt_endings(events) == ["out_of_memory", "out_of_memory", "succeeded"]
+        first, second = (event.message for event in events if event.reason == "out_of_memory")
+        assert ("micro_batch_tokens 256" in first, "gradient_checkpointing true" in second) == (True, True)
+        assert "gradient checkpointing on, micro-batches of 256 tokens" in client.logs(job.id).decode()
+
+
+def test_train_too_starts_again_smaller(models, tmp_path):
+    write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    spec = tiny_spec(models("llama"), "rows.jsonl", name="run", resources={"micro_batch_tokens": 100})
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
+    (tmp_path / "run.greedy").touch()
+    command = Command(["train", "spec.yaml", "--output", "out"], tmp_path)
+    command.environment |= {"PYTHONPATH": str(PLANTED), "PLANTED_FAULTS": str(tmp_path)}
+    with command:
+        assert command.wait() == 0
+    assert "starts again with gradient_checkpointing true" in command.output
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if os.geteuid() != 0 or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]).returncode:
+        pytest.skip("a small file system cannot be mounted here")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_fails_the_job_and_a_stop_that_runs_out_of_time_leaves_the_checkpoint_before(
+    small_disk, models, tmp_path
+):
+    with Cluster(tmp_path, allowed_roots=models("llama"), storage=small_disk, stop_grace_seconds=1) as cluster:
+        client, worker = cluster.client, cluster.add_worker()
+        spec = long_spec(client, models("llama"), tmp_path, "job", max_attempts=1)
+        cluster.fault("job", "brake").touch()
+        job_id = client.submit(spec).id
+        cluster.wait_for(job_id, lambda job: job.checkpoint_step)
+
+        def fill():
+            with pytest.raises(OSError, match="No space"), (small_disk / "filler").open("ab", buffering=0) as filler:  # noqa: PT012
+                while True:
+                    filler.write(bytes(4096))
+            return client.job(job_id).status.has_ended
+
+        wait_until(fill)
+        full = client.job(job_id)
+        assert (full.status, full.error.code, full.attempt) == ("failed", "disk_full", 1)
+        (small_disk / "filler").unlink()
+
+        client.resume(job_id)
+        cluster.wait_for_steps(job_id, attempt=2)
+        assert f"Resuming after step {full.checkpoint_step}." in client.logs(job_id).decode()
+        ranks = cluster.ranks()
+        cluster.fault("job", "hang").touch()
+        wait_until(lambda: not cluster.fault("job", "hang").exists())
+        assert (worker.stop(), are_gone(ranks)) == (0, True)
+
+        cluster.fault("job", "brake").unlink()
+        worker.start()
+        assert_trained_as_the_plain_loop(client, job_id, models("llama"), spec, tmp_path)
+        assert attempt_endings(cluster.events(job_id)) == ["disk_full", "drain", "succeeded"]
+        assert "Stopped after step" not in client.logs(job_id).decode()

@@ -1,0 +1,77 @@
+"""Rounds of the scheduler on a real Redis, with workers that only the tests speak for."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+
+from tests.support.jobs import add, prepared, start, worker
+from tuneyard.core import keys
+from tuneyard.core.broker import create_celery
+from tuneyard.core.durable_store import DurableStore
+from tuneyard.core.settings import Settings
+from tuneyard.core.storage import Storage
+from tuneyard.service.scheduler import Scheduler
+
+
+@pytest.fixture
+def store(redis_url, tmp_path, monkeypatch):
+    store = DurableStore(redis_url, Storage(tmp_path).create())
+    store.rebuild_if_needed(60)
+    monkeypatch.setattr(store, "uptime", lambda: 1e6)
+    monkeypatch.setattr(Scheduler, "_is_due", lambda *_: True)
+    return store
+
+
+@pytest.fixture
+def new_scheduler(store, redis_url):
+    return lambda: Scheduler(store, create_celery(redis_url), Settings(lease_seconds=600))
+
+
+def test_replicas_give_each_slot_once(store, new_scheduler):
+    for _ in range(12):
+        prepared(store)
+    for name in "ab":
+        store.workers.announce(worker(name, slots=4))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda scheduler: [scheduler.run_round() for _ in range(8)], [new_scheduler() for _ in range(3)]))
+    members = [ticket.lease.members[0] for ticket in store.tickets() if ticket.lease]
+    assert sorted((each.worker, *each.slots) for each in members) == [
+        (name, slot) for name in "ab" for slot in range(4)
+    ]
+
+
+def test_a_lost_invitation_is_sent_again(store, new_scheduler, redis_url):
+    add(store)
+    store.workers.announce(worker("w"))
+    scheduler, client = new_scheduler(), redis.Redis.from_url(redis_url)
+    scheduler.run_round()
+    assert client.delete(keys.queue("w")) == 1
+    scheduler.run_round()
+    assert client.llen(keys.queue("w")) == 1
+
+
+def test_nothing_is_reaped_for_one_lease_after_redis_was_away(store, new_scheduler, monkeypatch):
+    scheduler, job_id, now = new_scheduler(), prepared(store), store.now()
+    scheduler.run_round()
+    start(store, job_id, seconds=0)
+
+    def status_after_round_at(seconds):
+        monkeypatch.setattr(store, "now", lambda: now + seconds)
+        scheduler.run_round()
+        return store.get(job_id).status
+
+    assert [status_after_round_at(seconds) for seconds in (400, 650, 900, 1001)] == [*["running"] * 3, "queued"]
+
+
+def test_a_worker_is_blamed_only_for_several_jobs_with_no_success_between(store):
+    def is_set_aside_after(*job_ids):
+        for job_id in job_ids:
+            store.workers.blame("w", job_id)
+        return store.workers.all(60)[0].set_aside is not None
+
+    store.workers.announce(worker("w"))
+    assert not is_set_aside_after("a", "a", "a", "b")
+    store.workers.vouch_for("w")
+    assert not is_set_aside_after("c", "d")
+    assert is_set_aside_after("e")
