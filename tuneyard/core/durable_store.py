@@ -1,5 +1,6 @@
 """The job store that the service and the workers use: Redis, followed by a copy in storage."""
 
+import json
 import logging
 import secrets
 from collections.abc import Iterator
@@ -134,7 +135,7 @@ class DurableStore(JobStore):
             batch = job_ids[start : start + _BATCH]
             for job_id, stored in zip(batch, self._redis.mget(map(keys.job, batch)), strict=True):
                 revisions = self._history.revisions(job_id)
-                if not revisions or (stored and JobRecord.model_validate_json(stored).revision >= revisions[-1]):
+                if not revisions or (stored and json.loads(stored)["revision"] >= revisions[-1]):
                     continue
                 if snapshot := self._history.read(job_id):
                     snapshot.job.revision = revisions[-1]

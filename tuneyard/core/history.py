@@ -7,6 +7,7 @@ No file is ever replaced, so any number of processes can write them, in any orde
 """
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -87,9 +88,8 @@ class History:
     def delete(self, job_id: str) -> None:
         """The files go even if the disk is too full for the mark, which is then made last."""
         mark = self.storage.root / "deleted" / job_id
-        try:
+        with suppress(OSError):
             mark.touch()
-        finally:
-            self.storage.remove_job(job_id)
-            mark.touch()
-            sync(mark.parent)
+        self.storage.remove_job(job_id)
+        mark.touch()
+        sync(mark.parent)

@@ -208,7 +208,7 @@ class RankGroup:
             return self._failed(ErrorCode.OUT_OF_MEMORY, "The kernel killed a rank for want of memory.")
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
-        message = f"Rank {self._first_rank + rank} {cause}.{advice} See {runs.LOG}, then run the job again."
+        message = f"Rank {self._first_rank + rank} {cause}.{advice} See {runs.LOG}."
         return self._failed(ErrorCode.TRAINER_CRASHED, message)
 
     def _failed(self, code: ErrorCode, message: str) -> Failed:

@@ -54,6 +54,10 @@ def _indices(job: JobRecord, status: Status | None) -> list[str]:
     return [keys.index(status), keys.index(status, job.spec.model_options.name)]
 
 
+def _holders(job: JobRecord) -> int:
+    return len(job.lease.present) if job.lease else 0
+
+
 class JobStore:
     def __init__(self, url: str, timeout: float = SOCKET_TIMEOUT_SECONDS) -> None:
         # The client's own retries could repeat a write whose answer was lost, and would delay every 503.
@@ -117,11 +121,11 @@ class JobStore:
             job, now = self._find(pipe, job_id) or self._miss(job_id), keys.now(pipe)
             if placements is not None and int(pipe.get(keys.PLACEMENTS) or 0) != placements:
                 raise PlacementRaceError
-            status, output, held = job.status, job.output, len(job.lease.present) if job.lease else 0
+            status, output, holders = job.status, job.output, _holders(job)
             happened = transition(job, now, **arguments)
-            has_freed = job.lease is None or len(job.lease.present) < held
-            is_major = job.output != output or (
-                happened.type not in _MINOR_EVENTS if happened else has_freed and held > 0
+            has_freed = _holders(job) < holders
+            is_major = (
+                has_freed or job.output != output or (happened is not None and happened.type not in _MINOR_EVENTS)
             )
             job.revision += is_major or happened is not None
             pipe.multi()
@@ -132,7 +136,7 @@ class JobStore:
                 self._record(pipe, job, happened, now)
             if is_major:
                 self._note_unsaved(pipe, job, now)
-            if has_freed:
+            if has_freed or job.status is not status:
                 keys.wake(pipe)
             return job, is_major
 
