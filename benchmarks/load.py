@@ -1,6 +1,6 @@
 """The API under load as the store grows, and how soon an idle worker claims a job. It needs `wrk`.
 
-python -m benchmarks.load [--stored 10000 100000] [--seconds 10]
+python -m benchmarks.load [--stored 10000 100000] [--queued 100] [--seconds 10]
 """
 
 import argparse
@@ -23,7 +23,6 @@ from tuneyard.core.jobs import Status, new_id
 from tuneyard.core.runs import Phase
 
 CONNECTIONS = 16
-QUEUED = 100
 _POLL_RANDOM_JOBS = """
 local ids = {}
 for line in io.lines(os.getenv("JOB_IDS")) do ids[#ids + 1] = line end
@@ -36,7 +35,7 @@ end
 """
 
 
-def fill(cluster: Cluster, ids: list[str], count: int) -> None:
+def fill(cluster: Cluster, ids: list[str], count: int, queued: int) -> None:
     """Straight into Redis. The first few stay queued, for a pool with no workers, and the rest have ended."""
     client = redis.Redis.from_url(cluster.redis.url)
     client.config_set("appendfsync", "no")
@@ -44,7 +43,7 @@ def fill(cluster: Cluster, ids: list[str], count: int) -> None:
     rare = template.spec.model_copy(update={"model": "rare/model"})
     while len(ids) < count:
         changes = {"id": new_id("job"), "sequence": len(ids), "prepared": True, "output": "1"}
-        if len(ids) >= QUEUED:
+        if len(ids) >= queued:
             changes |= {"status": Status.SUCCEEDED, "phase": Phase.DONE}
         ids.append(
             cluster.store.add(template.model_copy(update=changes | ({"spec": rare} if len(ids) < 50 else {}))).id
@@ -103,6 +102,7 @@ def claim_jobs(cluster: Cluster, count: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the API and the scheduler as the store grows.")
     parser.add_argument("--stored", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--queued", type=int, default=100)
     parser.add_argument("--seconds", type=int, default=10)
     options = parser.parse_args()
     if shutil.which("wrk") is None:
@@ -114,8 +114,8 @@ def main() -> None:
     ):
         ids: list[str] = []
         for count in sorted(options.stored):
-            fill(cluster, ids, count)
-            print(f"{count:,} stored jobs, {QUEUED} of them queued")
+            fill(cluster, ids, count, options.queued)
+            print(f"{count:,} stored jobs, {options.queued:,} of them queued")
             print(f"  status polls on {CONNECTIONS} connections: {poll(cluster, ids, options.seconds)}")
             for query in ("", "?cursor=60", "?status=queued", "?model=rare/model", "?name=absent"):
                 print(f"  GET /jobs{query}: {median_ms(http, f'/jobs{query}')}", flush=True)

@@ -78,9 +78,9 @@ def network():
         yield f"{subnet}.1", hosts
 
 
-def test_nodes_find_each_other_across_network_namespaces(network, models, tmp_path):
+def test_nodes_find_and_wait_for_each_other_across_network_namespaces(network, models, tmp_path):
     bridge, hosts = network
-    with Cluster(tmp_path, allowed_roots=models("llama"), cpu_slots=1) as cluster:
+    with Cluster(tmp_path, allowed_roots=models("llama"), cpu_slots=1, stall_seconds=8) as cluster:
         client = cluster.client
         workers = [
             cluster.add_worker(relay_address=bridge, prefix=["ip", "netns", "exec", host], cache=tmp_path / host)
@@ -88,6 +88,9 @@ def test_nodes_find_each_other_across_network_namespaces(network, models, tmp_pa
         ]
         assert [cluster.record_of(worker).address for worker in workers] == list(hosts.values())
         spec = long_spec(client, models("llama"), tmp_path, "job", resources={"nodes": 2}, training={"epochs": 5})
+        # Node 1 waits for node 0 for longer than its own watchdog allows.
+        cluster.fault("job", "crawl-seconds").write_text("12")
+        cluster.fault("job", "crawl").touch()
         job_id = client.submit(spec).id
         cluster.wait_for(job_id, lambda job: job.attempt)
         ranks = [wait_until(lambda each=each: ranks_below(each.process.pid))[0] for each in workers]

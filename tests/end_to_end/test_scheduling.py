@@ -3,10 +3,12 @@
 import os
 
 import pytest
+from click.testing import CliRunner
 
 from tests.support.cluster import Cluster, are_gone, attempt_endings, frozen
 from tests.support.servers import wait_until
 from tests.support.twins import assert_trained_as_the_plain_loop, long_spec
+from tuneyard.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -81,3 +83,5 @@ def test_workers_that_cannot_do_the_work_are_set_aside_and_the_jobs_run_elsewher
         assert [client.wait(job_id).status for job_id in job_ids] == ["succeeded"] * 3
         assert cluster.record_of(broken).set_aside.code == "crashes_jobs"
         assert cluster.record_of(sound).set_aside is None
+        listing = " ".join(CliRunner().invoke(main, ["workers"], env={"TUNEYARD_URL": cluster.url}).output.split())
+        assert [text in listing for text in ("NVIDIA H100", "failed their self-test", "3/3")] == [True] * 3

@@ -43,6 +43,17 @@ def test_train_too_starts_again_smaller(models, tmp_path):
     assert "starts again with gradient_checkpointing true" in command.output
 
 
+@pytest.mark.parametrize(
+    ("resources", "cause"),
+    [({"time_limit_minutes": 0.001}, "[time_limit_reached]"), ({"nodes": 2}, "need the service")],
+)
+def test_train_keeps_to_its_time_and_its_one_machine(models, tmp_path, resources, cause):
+    spec = tiny_spec(models("llama"), write_jsonl(tmp_path / "rows.jsonl", ROWS), resources=resources)
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
+    with Command(["train", "spec.yaml", "--output", "out"], tmp_path) as command:
+        assert (command.wait(), cause in command.output) == (1, True)
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     disk = tmp_path / "disk"
