@@ -79,10 +79,11 @@ def test_max_attempts_counts_only_crashes_in_a_row_without_a_new_checkpoint(stor
     assert (job.status, job.attempt, job.error) == (Status.FAILED, 5, CRASH.failure)
 
 
-def test_the_first_retry_is_at_once_and_later_ones_back_off_but_not_after_a_lost_worker(store):
+def test_the_first_retry_is_at_once_and_later_ones_back_off_but_lost_workers_add_no_wait(store):
     job_id, waits = prepared(store, max_attempts=100), []
-    for outcome in [CRASH] * 7:
-        job = run(store, job_id, outcome)
+    for _ in range(7):
+        run(store, job_id, failed("worker_lost"))
+        job = run(store, job_id, CRASH)
         waits.append(round(job.not_before - store.events(job_id)[-1][1].time.timestamp()))
     assert waits == [0, 3, 15, 63, 255, 300, 300]
     assert run(store, job_id, failed("worker_lost")).not_before == job.not_before

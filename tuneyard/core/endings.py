@@ -68,10 +68,11 @@ def _cause(lease: Lease) -> tuple[str, Failed | None]:
 
 def _count_crash(job: JobRecord, now: float, code: ErrorCode, worker: str) -> None:
     job.crashes_in_a_row += 1
-    # A lost worker's lease was wait enough, and its silence sets it aside.
+    # A lost worker says nothing about the job: its lease was wait enough, and it lengthens no later wait.
     if code is not ErrorCode.WORKER_LOST:
         job.suspects.append(worker)
-        job.not_before = now + min(4 ** (job.crashes_in_a_row - 1) - 1, _MAX_BACKOFF_SECONDS)
+        own_crashes = min(len(job.suspects), job.crashes_in_a_row)
+        job.not_before = now + min(4 ** (own_crashes - 1) - 1, _MAX_BACKOFF_SECONDS)
 
 
 def requeue(job: JobRecord) -> None:
