@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+import gc
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -53,7 +54,9 @@ def create_app(settings: Settings, redis_url: str) -> FastAPI:
 
 
 def serve(settings: Settings, redis_url: str, port: int) -> None:
+    app = create_app(settings, redis_url)
+    # Or each full collection would go through all that was imported, while every request waits.
+    gc.collect()
+    gc.freeze()
     # Loopback only: anyone who can reach the API can run jobs. Open event streams must not hold up a shutdown.
-    uvicorn.run(
-        create_app(settings, redis_url), port=port, access_log=False, log_config=None, timeout_graceful_shutdown=2
-    )
+    uvicorn.run(app, port=port, access_log=False, log_config=None, timeout_graceful_shutdown=2)
