@@ -28,6 +28,8 @@ __all__ = ["Artifact", "Client", "ClientError", "Job", "Status", "StoredFile", "
 
 _PATIENCE_SECONDS = 120
 
+_FOR_RESUMING = (runs.CHECKPOINTS, runs.GROUNDWORK)
+
 
 class ClientError(Exception):
     """The service refused a request or could not be reached; in the second case `status` is None."""
@@ -139,9 +141,9 @@ class Client:
         return [Artifact.model_validate(each) for each in self._json("GET", f"{_job_path(job_id)}/artifacts")["data"]]
 
     def download(self, job_id: str, folder: str | os.PathLike[str], *, paths: Sequence[str] = ()) -> list[Path]:
-        """Fetch the artifacts at or under `paths` into `folder`; by default, all but the checkpoints."""
+        """Fetch the artifacts at or under `paths` into `folder`; by default, all but what only resuming needs."""
         available = [Path(artifact.path) for artifact in self.artifacts(job_id)]
-        chosen = [] if paths else [path for path in available if not path.is_relative_to(runs.CHECKPOINTS)]
+        chosen = [] if paths else [path for path in available if path.parts[0] not in _FOR_RESUMING]
         for wanted in paths:
             if not (matches := [path for path in available if path.is_relative_to(wanted)]):
                 raise ClientError(f"{job_id} has no artifact {wanted!r}.", status=404, code="not_found")

@@ -108,7 +108,7 @@ def delete(job_id: str) -> None:
 @click.argument("paths", nargs=-1)
 @click.option("--output", type=click.Path(file_okay=False, path_type=Path), help="[default: a folder named as the job]")
 def download(job_id: str, paths: tuple[str, ...], output: Path | None) -> None:
-    """Fetch a job's files: those under PATHS, or all but the checkpoints."""
+    """Fetch a job's files: those under PATHS, or all but the checkpoints and groundwork."""
     with Client() as client:
         job = client.job(job_id)
         files = client.download(job.id, output or job.id, paths=paths)
