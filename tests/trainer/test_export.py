@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import yaml
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
@@ -117,7 +118,6 @@ def test_an_extended_context_is_trained_with_and_exported(models, tmp_path, out,
 
 def _spoil(fault):
     """Plant a fault in the files after they are saved, as a bug in saving would."""
-    from peft import PeftModel
     from transformers import PreTrainedModel
 
     owner = PeftModel if fault == "empty adapter" else PreTrainedModel
@@ -151,3 +151,21 @@ def test_a_faulty_export_fails_its_check_and_is_never_published(models, data, ou
     assert (failure.code, fault.split()[-1] in failure.message) == ("export_check_failed", True)
     assert not [path for path in out.iterdir() if "model" in path.name or "adapter" in path.name]
     assert runs.checkpoint_steps(out) == [4]
+
+
+def _skip_the_merge():
+    from peft.tuners.lora import Linear
+
+    Linear.merge = lambda *_, **__: None
+
+
+def test_in_bf16_a_sensitive_model_exports_and_a_faulty_merge_does_not(models, data, tmp_path, out):
+    training = {"precision": "bf16", "learning_rate": 0.05}
+    spec = tiny_spec(models("llama", num_hidden_layers=8, initializer_range=1.0), data, adapter={}, training=training)
+    merged_model = train(spec, out).model()
+    adapted = PeftModel.from_pretrained(load_plain(spec["model"]).bfloat16(), out / "adapter")
+    logits = [model(torch.arange(40)[None]).logits.detach().float() for model in (merged_model, adapted)]
+    assert (logits[0] - logits[1]).norm() > 0.1 * logits[1].norm(), "the model must magnify rounding for this test"
+
+    failure = train(spec, tmp_path / "faulty", before=_skip_the_merge, must_finish=False).failure
+    assert (failure.code, "differs from the trained layer" in failure.message) == ("export_check_failed", True)

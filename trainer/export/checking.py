@@ -1,22 +1,36 @@
 """The reload check that stands between an export and `succeeded`."""
 
 import io
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ModelOptions
+from tuneyard.models._layers import BasisLinear
 from tuneyard.trainer.checkpoints.format import Checkpoint
+from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, describe_keys, load_pretrained
 from tuneyard.trainer.modeling.kernels import relative_error
 
-# Weights must match exactly. Logits, by relative error in norm, may differ by what merging an adapter rounds away.
-_LOGIT_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# Weights must match exactly. Outputs, by relative error in norm, may differ by what merging rounds away.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.02}
+_LAYERS = (torch.nn.Linear, Conv1D, LoraLayer, BasisLinear, QuantizedLayer)
+
+
+class Probe(NamedTuple):
+    """What the trained model computes, before anything is merged, multiplied out or packed."""
+
+    logits: torch.Tensor
+    layers: dict[str, tuple[torch.Tensor, torch.Tensor]]  # By name, a random input and its output.
 
 
 def _failed(cause: str) -> RunError:
@@ -25,10 +39,29 @@ def _failed(cause: str) -> RunError:
 
 
 @torch.no_grad()
-def probe_logits(model: PreTrainedModel) -> torch.Tensor:
+def _logits(model: PreTrainedModel) -> torch.Tensor:
     rows = model.get_input_embeddings().weight.shape[0]
     ids = torch.randint(rows, (1, 8), generator=torch.Generator().manual_seed(0))
     return model(input_ids=ids, use_cache=False).logits  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def probe(model: PreTrainedModel) -> Probe:
+    outermost: dict[str, torch.nn.Module] = {}
+    for name, module in model.named_modules():
+        is_layer = isinstance(module, _LAYERS) or module is model.get_output_embeddings()
+        if is_layer and not any(name.startswith(f"{outer}.") for outer in outermost):
+            outermost[name] = module
+    inputs, random = {}, torch.Generator().manual_seed(0)
+
+    def note_shape(name: str, _: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> None:
+        inputs[name] = torch.randn(given[0].shape, generator=random).to(given[0].dtype)
+
+    with ExitStack() as hooks:
+        for name, layer in outermost.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(note_shape, name)))
+        logits = _logits(model)
+    return Probe(logits, {name: (given, outermost[name](given)) for name, given in inputs.items()})
 
 
 def check_adapter(folder: Path, built: BuiltModel) -> None:
@@ -40,10 +73,11 @@ def check_adapter(folder: Path, built: BuiltModel) -> None:
             raise _failed(f"the adapter's {name} is missing or differs from the checkpoint")
 
 
+@torch.no_grad()
 def check_model(
-    folder: Path, recipe: Recipe, source: PreTrainedModel, logits: torch.Tensor, checkpoint: Checkpoint | None
+    folder: Path, recipe: Recipe, source: PreTrainedModel, trained: Probe, checkpoint: Checkpoint | None
 ) -> None:
-    """Load `folder` as a user would. `logits` are the trained model's from before any merge.
+    """Load `folder` as a user would. `source` is the model in the form in which it was saved.
 
     Where the weights are a checkpoint's as they are, that `checkpoint` is read again to compare them.
     """
@@ -53,17 +87,22 @@ def check_model(
         if keys:
             raise _failed(f"it has {describe_keys(keys)}")
         # First, since a packed model unpacks its weights on its first pass.
-        error = relative_error(probe_logits(reloaded), logits)
+        logits = _logits(reloaded)
     loaded = reloaded.state_dict()
-    trained = {name for name, parameter in source.named_parameters() if parameter.requires_grad}
+    trainable = {name for name, parameter in source.named_parameters() if parameter.requires_grad}
     for name, expected in source.state_dict().items():
         tensor = loaded[name]
         if not tensor.isfinite().all():
             raise _failed(f"{name} is not finite")
-        wanted = checkpoint.read(name) if checkpoint is not None and name in trained else expected
+        wanted = checkpoint.read(name) if checkpoint is not None and name in trainable else expected
         if not torch.equal(tensor, wanted.to(tensor.dtype)):
             raise _failed(f"{name} differs from the checkpoint")
-    if not error <= _LOGIT_TOLERANCES[source.dtype]:
+    for name, (given, output) in trained.layers.items():
+        if not (error := relative_error(reloaded.get_submodule(name)(given), output)) <= _TOLERANCES[source.dtype]:
+            raise _failed(f"{name} differs from the trained layer (relative error {error:.2g})")
+    # A model can magnify a merge's rounding to bf16 without limit, so there the layers answer for the merge.
+    error = relative_error(logits, trained.logits if source.dtype == torch.float32 else _logits(source))
+    if not error <= _TOLERANCES[source.dtype]:
         raise _failed(f"its logits differ from the trained model's (relative error {error:.2g})")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     if len(tokenizer) != recipe.tokenizer_size:

@@ -46,7 +46,7 @@ def export_model(
     partials = {name: hidden_twin(output / name) for name in (runs.ADAPTER, runs.MODEL)}
     try:
         model = built.model.eval()
-        logits = checking.probe_logits(model)
+        trained = checking.probe(model)
         built.compression.unwrap(model)
         tie_bases(model, False)
         if built.peft is not None:
@@ -59,7 +59,7 @@ def export_model(
         for partial in written.values():
             tokenizer.save_pretrained(partial)
         is_as_saved = recipe.adapter is None and recipe.compression is None
-        checking.check_model(partials[runs.MODEL], recipe, model, logits, checkpoint if is_as_saved else None)
+        checking.check_model(partials[runs.MODEL], recipe, model, trained, checkpoint if is_as_saved else None)
         size = Size(parameters=model.num_parameters(), bytes=weight_bytes(partials[runs.MODEL]))
         text = card(size)
         for name, partial in written.items():
