@@ -127,7 +127,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         message = f"{name} is gated. Accept its terms on the hub, and {token_advice}."
         raise RunError(ErrorCode.MODEL_ACCESS_DENIED, message) from error
     except hub_errors.RevisionNotFoundError as error:
-        message = f"{name} has no such revision. Correct or remove its revision in the spec."
+        message = f"{name} has no such revision. Correct or remove model.revision, or loss.teacher.revision."
         raise RunError(ErrorCode.MODEL_NOT_FOUND, message) from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise RunError(ErrorCode.MODEL_NOT_FOUND, not_found) from error
