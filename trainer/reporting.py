@@ -1,13 +1,16 @@
 """Sending events to the launcher."""
 
+import logging
 import os
 
-from tuneyard.core.runs import Advanced, Checkpointed, Outcome, Phase, Progress, Update
+from tuneyard.core.runs import Advanced, Checkpointed, JobWarning, Outcome, Phase, Progress, Update, Warned, WarningCode
 from tuneyard.core.watchdog import note_work
+
+log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Only the main rank reports progress; any rank may send a failure."""
+    """Only the main rank reports progress; any rank may send a warning or a failure."""
 
     def __init__(self, events_fd: int, *, is_main: bool) -> None:
         self._pipe = os.fdopen(events_fd, "wb", closefd=False)
@@ -24,6 +27,10 @@ class Reporter:
         self._progress = self._progress.model_copy(update={"phase_fraction": None} | changes)
         if self._is_main:
             self.send(Advanced(phase=phase, progress=self._progress))
+
+    def warn(self, code: WarningCode, message: str) -> None:
+        log.warning("%s", message)
+        self.send(Warned(warning=JobWarning(code=code, message=message)))
 
     def checkpointed(self, step: int) -> None:
         if self._is_main:

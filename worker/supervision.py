@@ -8,7 +8,7 @@ from typing import Any
 from redis import RedisError
 
 from tuneyard.core.launch import RankGroup
-from tuneyard.core.runs import Advanced, Finished, Outcome, Stage
+from tuneyard.core.runs import Advanced, Checkpointed, Finished, Outcome, Stage
 from tuneyard.worker.tenure import RENEW_EVERY_SECONDS, Host, Tenure
 from tuneyard.worker.workspace import Workspace
 
@@ -32,7 +32,7 @@ class Supervisor:
             for update in ranks.poll(0.1):
                 if isinstance(update, Advanced):
                     self._news["advanced"] = update
-                else:
+                elif isinstance(update, Checkpointed):
                     self._workspace.note_checkpoint(update.step)
             if time.monotonic() - reported_at >= RENEW_EVERY_SECONDS:
                 self._try_to_report()

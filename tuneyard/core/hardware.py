@@ -7,13 +7,39 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Gpu(BaseModel):
     id: str = Field(description="As `CUDA_VISIBLE_DEVICES` takes it.")
     model: str
     memory_mib: int | None
+
+
+class Machine(BaseModel):
+    """What one node of a job would have."""
+
+    model_config = ConfigDict(frozen=True)
+
+    gpu: str | None = Field(description="The GPUs' model, or null for a CPU.")
+    gpu_memory_mib: int | None = Field(description="Of each GPU, if it is known.")
+    host_memory_mib: int = Field(description="The job's share, for all its ranks on the node.")
+
+
+def host_memory_mib(root: Path = Path("/")) -> int:
+    """The least of the machine's memory and the limits of this process's control groups, of either version."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        tree, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        # A container may be shown its own group as the tree's root, under the name that it has outside.
+        for folder in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):  # No limit is spelled "max".
+                limits.append(int((root / "sys/fs/cgroup" / tree / folder.relative_to("/") / name).read_text()))
+    return min(limits) >> 20
 
 
 def oom_kills() -> int:

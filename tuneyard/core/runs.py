@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from tuneyard.core.errors import Failure
+from tuneyard.core.hardware import Machine
 from tuneyard.core.settings import DEFAULT_STALL_SECONDS, CacheSettings
 from tuneyard.core.spec import Resources, Spec
 
@@ -52,6 +53,7 @@ def checkpoint_steps(output: Path) -> list[int]:
 class Stage(StrEnum):
     PREPARE = "prepare"
     TRAIN = "train"
+    EXPORT = "export"
 
 
 class Phase(StrEnum):
@@ -83,6 +85,8 @@ class RunRequest(BaseModel):
     locations: dict[str, Path]
     cache: CacheSettings
     device: Literal["cpu", "cuda"] = "cpu"
+    # To prepare, each kind of machine that might train the job; to train, this one. Empty if none is known.
+    machines: list[Machine] = []
     # A queued job keeps the inputs it was prepared with. A local run may start over while it has nothing to lose.
     may_start_over: bool = True
     stall_seconds: float = DEFAULT_STALL_SECONDS
@@ -133,6 +137,19 @@ class Scores(BaseModel):
     eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
+class WarningCode(StrEnum):
+    NOT_COMPILED = "not_compiled"
+    KERNEL_FALLBACK = "kernel_fallback"
+    SLOW_NETWORK = "slow_network"
+
+
+class JobWarning(BaseModel):
+    """Something that a user should know of a job that goes on."""
+
+    code: WarningCode
+    message: str
+
+
 class Summary(BaseModel):
     """A finished run, as in `summary.json`."""
 
@@ -164,9 +181,16 @@ class Checkpointed(BaseModel):
     step: int
 
 
+class Warned(BaseModel):
+    kind: Literal["warned"] = "warned"
+    warning: JobWarning
+
+
 class Finished(BaseModel):
     kind: Literal["finished"] = "finished"
     summary: Summary | None = None
+    # From preparation: those of the request's machines on which no plan fits.
+    too_small: list[Machine] = []
 
 
 class Stopped(BaseModel):
@@ -182,6 +206,6 @@ class Failed(BaseModel):
     smaller: Resources | None = None
 
 
-Update = Advanced | Checkpointed
+Update = Advanced | Checkpointed | Warned
 Outcome = Finished | Stopped | Failed
 RUN_EVENT: TypeAdapter[Update | Outcome] = TypeAdapter(Annotated[Update | Outcome, Field(discriminator="kind")])
