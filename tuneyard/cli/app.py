@@ -13,6 +13,7 @@ import click
 from tuneyard import __version__
 from tuneyard.cli import access, control, exits, files, local, operating, remote, servers, starting
 from tuneyard.cli.chat import chat
+from tuneyard.cli.extras import explain_missing
 from tuneyard.cli.first_secrets import write_secrets
 
 _SECTIONS: dict[str, list[click.Command]] = {
@@ -42,7 +43,8 @@ class _Commands(click.Group):
         except Exception as error:
             from tuneyard.cli.errors import explain
 
-            if (message := explain(error)) is None:
+            message = explain_missing(error) if isinstance(error, ModuleNotFoundError) else explain(error)
+            if message is None:
                 raise
             raise click.ClickException(message) from error
 
