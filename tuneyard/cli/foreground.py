@@ -4,14 +4,17 @@ import os
 import signal
 import time
 
+import click
+
 from tuneyard.cli.display import describe_progress
 from tuneyard.cli.progress import RunBar
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, Failure
-from tuneyard.core.hardware import visible_gpus
+from tuneyard.core.hardware import Gpu, Machine, NoGpuError, find_gpus
 from tuneyard.core.launch import RankGroup
 from tuneyard.core.runs import Advanced, Failed, Outcome, RunRequest, Stopped
 from tuneyard.core.settings import Settings
+from tuneyard.core.spec import Resources
 from tuneyard.core.spec_parsing import SpecError
 from tuneyard.worker.tracking import Tracking
 
@@ -21,15 +24,15 @@ def run_in_foreground(request: RunRequest) -> Outcome:
     resources = request.spec.resources
     if resources.nodes > 1:
         raise SpecError.at("resources.nodes", "several nodes need the service; submit the spec, or use 1")
-    gpu_ids = [gpu.id for gpu in visible_gpus()][: request.ranks]
-    if 0 < len(gpu_ids) < request.ranks:
-        raise SpecError.at("resources.gpus_per_node", f"this machine has {len(gpu_ids)} GPUs; ask for no more")
+    settings = Settings()
+    gpus = _gpus_for(resources, settings)
+    gpu_ids, machine = [gpu.id for gpu in gpus], Machine.of(gpus, settings.host_memory_mib)
     interrupts: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: interrupts.append(received))
     deadline = time.monotonic() + 60 * (resources.time_limit_minutes or float("inf"))
     request = request.model_copy(
-        update={"device": "cuda" if gpu_ids else "cpu", "stall_seconds": Settings().stall_seconds}
+        update={"device": "cuda" if gpu_ids else "cpu", "machines": [machine], "stall_seconds": settings.stall_seconds}
     )
     while isinstance(outcome := _run(request, gpu_ids, interrupts, deadline), Failed) and outcome.smaller:
         request = request.model_copy(update={"spec": request.spec.model_copy(update={"resources": outcome.smaller})})
@@ -37,6 +40,16 @@ def run_in_foreground(request: RunRequest) -> Outcome:
         message = f"The run has had its {resources.time_limit_minutes:g} minutes. Run the same command to go on."
         return Failed(failure=Failure(code=ErrorCode.TIME_LIMIT_REACHED, message=message))
     return outcome
+
+
+def _gpus_for(resources: Resources, settings: Settings) -> list[Gpu]:
+    try:
+        gpus = find_gpus(settings.device if resources.device == "auto" else resources.device)
+    except NoGpuError as error:
+        raise click.ClickException(f"{error} To train on the CPU, add --set resources.device=cpu.") from error
+    if 0 < len(gpus) < resources.gpus_per_node:
+        raise SpecError.at("resources.gpus_per_node", f"this machine has {len(gpus)} GPUs; ask for no more")
+    return gpus[: resources.gpus_per_node]
 
 
 def _run(request: RunRequest, gpu_ids: list[str], interrupts: list[int], deadline: float) -> Outcome:

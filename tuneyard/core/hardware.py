@@ -4,10 +4,14 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from tuneyard.core.spec.resources import Device
 
 
 class Gpu(BaseModel):
@@ -24,6 +28,13 @@ class Machine(BaseModel):
     gpu: str | None = Field(description="The GPUs' model, or null for a CPU.")
     gpu_memory_mib: int | None = Field(description="Of each GPU, if it is known.")
     host_memory_mib: int = Field(description="The job's share, for all its ranks on the node.")
+
+    @classmethod
+    def of(cls, gpus: Sequence[Gpu], host_memory_mib: int) -> Self:
+        """Ranks get equal shares of the work, so the smallest GPU stands for all."""
+        if gpu := min(gpus, key=lambda gpu: gpu.memory_mib or 0, default=None):
+            return cls(gpu=gpu.model, gpu_memory_mib=gpu.memory_mib, host_memory_mib=host_memory_mib)
+        return cls(gpu=None, gpu_memory_mib=None, host_memory_mib=host_memory_mib)
 
 
 def host_memory_mib(root: Path = Path("/")) -> int:
@@ -51,20 +62,73 @@ def oom_kills() -> int:
     return 0
 
 
+class NoGpuError(Exception):
+    """The machine was meant to have GPUs, and shows none. The message has the cause and the fix."""
+
+
 def visible_gpus() -> list[Gpu]:
+    """For whoever can do without. To train, use `find_gpus`."""
+    with suppress(NoGpuError):
+        return find_gpus("auto")
+    return []
+
+
+def find_gpus(device: Device, *, dev: Path = Path("/dev"), seconds: float = 60) -> list[Gpu]:
+    """Empty only if the CPU is asked for, or nothing about the machine speaks of a GPU."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible == "" or shutil.which("nvidia-smi") is None:
+    are_hidden = visible in ("", "-1")
+    if device == "cpu" or (are_hidden and device == "auto"):
         return []
+    if are_hidden:
+        raise NoGpuError(f"A GPU is asked for, but CUDA_VISIBLE_DEVICES={visible} hides them all. Unset it.")
+    if shutil.which("nvidia-smi") is None:
+        if sign := "A GPU is asked for" if device == "gpu" else _sign_of_gpus(dev):
+            raise NoGpuError(
+                f"{sign}, but nvidia-smi is not on the PATH. Install NVIDIA's driver, or start the container with "
+                "NVIDIA's runtime (docker run --gpus all; on k3s, runtimeClassName: nvidia)."
+            )
+        return []
+    listing = _ask_nvidia_smi(seconds)
+    if gpus := _select(listing, visible):
+        return gpus
+    if _select(listing, None):
+        raise NoGpuError(f"CUDA_VISIBLE_DEVICES={visible} names no GPU that `nvidia-smi -L` lists. Correct it.")
+    raise NoGpuError("nvidia-smi lists no GPU. Check the driver, and which GPUs the container is given.")
+
+
+def _sign_of_gpus(dev: Path) -> str | None:
+    if found := min(dev.glob("nvidia[0-9]*"), default=None):
+        return f"There is {found}"
+    names = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    return next((f"{name} is set" for name in names if os.environ.get(name, "") not in ("", "none", "void")), None)
+
+
+def _ask_nvidia_smi(seconds: float) -> str:
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits"]
-    listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    return _select(listing.stdout, visible) if listing.returncode == 0 else []
+    advice = "Repair the driver; after an upgrade of it, reboot."
+    try:
+        process = subprocess.Popen(query, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace")
+    except OSError as error:
+        raise NoGpuError(f"nvidia-smi cannot be run ({error.strerror}). {advice}") from error
+    try:
+        listing, complaint = process.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired as error:
+        process.kill()
+        # A process that hangs inside the driver outlives SIGKILL, and `subprocess.run` would wait for it.
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=1)
+        raise NoGpuError(f"nvidia-smi gave no answer in {seconds:g} s. {advice}") from error
+    if process.returncode:
+        said = " ".join((complaint + " " + listing).split())[:300] or f"exit status {process.returncode}"
+        raise NoGpuError(f"nvidia-smi failed ({said}). {advice}")
+    return listing
 
 
 def _select(listing: str, visible: str | None) -> list[Gpu]:
     # Named by UUID, because CUDA and nvidia-smi may number the cards differently.
     by_index = {}
-    for line in listing.splitlines():
-        index, uuid, memory, model = (part.strip() for part in line.split(",", 3))
+    # Its warnings come on the same stream.
+    for index, uuid, memory, model in re.findall(r"^(\d+), *([^,]+), *([^,]+), *(.+?)\s*$", listing, re.MULTILINE):
         by_index[index] = Gpu(id=uuid, model=model, memory_mib=int(memory) if memory.isdecimal() else None)
     if visible is None:
         return list(by_index.values())

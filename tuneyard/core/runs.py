@@ -1,5 +1,6 @@
 """What passes between the trainer and whoever starts it: a request in, events and files out."""
 
+from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -70,6 +71,16 @@ class Phase(StrEnum):
     DONE = "done"
 
 
+class FastPath(StrEnum):
+    """What a run can do without, should it fail."""
+
+    COMPILE = "compile"
+    FLASH_ATTN = "flash_attn"
+    TORCH_ATTENTION = "torch_attention"
+    FP8 = "fp8"
+    BITSANDBYTES = "bitsandbytes"
+
+
 class Rendezvous(BaseModel):
     """Where the ranks of several nodes meet: a socket that node 0 listens on."""
 
@@ -87,6 +98,8 @@ class RunRequest(BaseModel):
     device: Literal["cpu", "cuda"] = "cpu"
     # To prepare, each kind of machine that might train the job; to train, this one. Empty if none is known.
     machines: list[Machine] = []
+    # Those that failed in an earlier attempt.
+    avoid: list[FastPath] = []
     # A queued job keeps the inputs it was prepared with. A local run may start over while it has nothing to lose.
     may_start_over: bool = True
     stall_seconds: float = DEFAULT_STALL_SECONDS
@@ -204,6 +217,12 @@ class Failed(BaseModel):
     failure: Failure
     # After running out of memory, the resources to start again with.
     smaller: Resources | None = None
+    # After a kernel's failure, the fast path to start again without.
+    avoid: FastPath | None = None
+
+    def has_remedy(self, avoided: Collection[FastPath]) -> bool:
+        """Whether the run is to start again at once, in a way that it has not tried."""
+        return self.smaller is not None or (self.avoid is not None and self.avoid not in avoided)
 
 
 Update = Advanced | Checkpointed | Warned

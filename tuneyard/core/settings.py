@@ -2,15 +2,20 @@
 
 import os
 import re
+import stat
+import tempfile
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, IPvAnyAddress, PlainValidator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from tuneyard.core.hardware import host_memory_mib
 from tuneyard.core.hosts import DEFAULT_PORT
 from tuneyard.core.s3_urls import SCHEME, S3Url
-from tuneyard.core.spec.resources import DEFAULT_POOL, Pool
+from tuneyard.core.spec.resources import DEFAULT_POOL, Device, Pool
 
 DEFAULT_STALL_SECONDS = 600
 
@@ -27,6 +32,18 @@ def usable_cores() -> int:
 
 def _default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tuneyard"
+
+
+@cache
+def _default_compile_cache() -> Path:
+    """Not in the home or the cache, which machines may share: compilers that write to one NFS folder break."""
+    folder = Path(tempfile.gettempdir(), f"tuneyard-compiled-{os.getuid()}")
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    # Its code is loaded and run, and anyone could have made a folder of that name.
+    found = folder.lstat()
+    is_ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022
+    return folder if is_ours else Path(tempfile.mkdtemp(prefix="tuneyard-compiled-"))
 
 
 def _split_on(separators: str) -> BeforeValidator:
@@ -63,6 +80,7 @@ class CacheSettings(BaseModel):
     """The part of the settings that the trainer sees."""
 
     folder: Path
+    compiled: Path = Field(default_factory=_default_compile_cache)
     cores: int
     refresh: bool = False
     max_data_bytes: int = _DATA_CACHE_BYTES
@@ -91,9 +109,12 @@ class Settings(FromEnvironment):
     require_safetensors: bool = False
     lease_seconds: float = Field(default=20, ge=1)
     preemption: bool = False
+    gpu_pools: Annotated[list[Pool], NoDecode, SPLIT_WORDS] = []
 
     stop_grace_seconds: float = Field(default=120, ge=0)
     stall_seconds: float = Field(default=DEFAULT_STALL_SECONDS, ge=2)
+    device: Device = "auto"
+    host_memory_gib: float | None = Field(default=None, gt=0, le=1e9)
     cpu_slots: int = Field(default=2, ge=0)
     warm_start: bool = True
     pool: Pool = DEFAULT_POOL
@@ -101,6 +122,7 @@ class Settings(FromEnvironment):
     pass_env: Annotated[list[str], NoDecode, SPLIT_WORDS] = []
 
     cache: _Folder = Field(default_factory=_default_cache)
+    compile_cache: _Folder | None = None
     data_cores: int = Field(default_factory=usable_cores, ge=1)
     refresh_data: bool = False
     max_data_cache_bytes: int = Field(default=_DATA_CACHE_BYTES, ge=0)
@@ -111,9 +133,14 @@ class Settings(FromEnvironment):
         return self.lease_seconds / 2
 
     @property
+    def host_memory_mib(self) -> int:
+        return host_memory_mib() if self.host_memory_gib is None else round(1024 * self.host_memory_gib)
+
+    @property
     def cache_settings(self) -> CacheSettings:
         return CacheSettings(
             folder=self.cache,
+            compiled=self.compile_cache or _default_compile_cache(),
             cores=self.data_cores,
             refresh=self.refresh_data,
             max_data_bytes=self.max_data_cache_bytes,

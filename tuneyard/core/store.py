@@ -48,7 +48,9 @@ def job_key(job_id: str) -> str:
 
 
 def spec_hash(spec: Spec) -> str:
-    return keys.digest(json.dumps(spec.model_dump(mode="json"), sort_keys=True))
+    """A key that came after the first release is left out at its default, so that stored hashes still match."""
+    later_keys = {"resources": {"device"}} if spec.resources.device == "auto" else None
+    return keys.digest(json.dumps(spec.model_dump(mode="json", exclude=later_keys), sort_keys=True))
 
 
 def connection_options(timeout: float) -> dict[str, Any]:

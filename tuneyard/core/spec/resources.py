@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from tuneyard.core.spec.types import Auto, Count, Section, Switch, one_of, refuse
 
 DEFAULT_POOL = "default"
+Device = Literal["auto", "cpu", "gpu"]
 Pool = Annotated[
     str,
     Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"),
@@ -17,8 +18,10 @@ Pool = Annotated[
 class Resources(Section):
     """These change where and how fast a job runs, not what it learns. Any of them can change when it is resumed."""
 
+    device: Device = "auto"
+    """What trains the job. `auto` takes a CPU only where the pool, or the machine of `tuneyard train`, has no GPUs."""
     gpus_per_node: Annotated[int, Field(ge=1, le=64)] = 1
-    """On a machine without GPUs, the number of CPU ranks."""
+    """On a CPU, the number of ranks."""
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
     """Workers that run the job together, each with `gpus_per_node` ranks. `tuneyard train` takes only 1."""
     zero_stage: Annotated[Auto | Annotated[int, Field(ge=1, le=3)], one_of('"auto", 1, 2 or 3')] = "auto"
