@@ -57,7 +57,7 @@ def run_worker(settings: Settings, redis_url: str) -> int:
         fork_server = None
         if settings.warm_start and record.set_aside is None:
             allowed = rank_environment(os.environ, settings.pass_env)
-            environment = trainer_environment(allowed, settings.cache, [gpu.id for gpu in gpus])
+            environment = trainer_environment(allowed, settings.cache_settings.compiled, [gpu.id for gpu in gpus])
             fork_server = cleanup.enter_context(ForkServer(environment, "cuda" if gpus else "cpu"))
         return _consume(record, settings, redis_url, heartbeat, fork_server)
 

@@ -31,9 +31,9 @@ class Bench:
         self._model = model
         self.environment = rank_environment(os.environ, []) | variables
         self.environment |= planting(folder) | {"HF_TOKEN": TOKEN}
-        for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR"):  # The tests' own; torch sets the second.
+        for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # The tests' own, or torch's.
             self.environment.pop(name, None)
-        self.server = ForkServer(trainer_environment(self.environment, folder, ["GPU-a", "GPU-b"]), device)
+        self.server = ForkServer(trainer_environment(self.environment, folder / "compiled", ["GPU-a", "GPU-b"]), device)
 
     def launch(self, name, *faults, ranks=1, warm=True, variables=None, **changes):
         data = write_jsonl(self.folder / "rows.jsonl", token_rows(10))
@@ -46,7 +46,7 @@ class Bench:
             spec=spec,
             output=self.folder / name,
             locations={str(path): path for path in (self._model, data)},
-            cache=CacheSettings(folder=self.folder, cores=1),
+            cache=CacheSettings(folder=self.folder, compiled=self.folder / "compiled", cores=1),
         )
         return RankGroup(request, self.environment | (variables or {}), ["GPU-b"], None, self.server if warm else None)
 

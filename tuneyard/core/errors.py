@@ -3,6 +3,7 @@
 import errno
 import os
 from enum import StrEnum
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
@@ -26,6 +27,7 @@ class ErrorCode(StrEnum):
     TIME_LIMIT_REACHED = "time_limit_reached"
     HUB_UNREACHABLE = "hub_unreachable"
     STORAGE_UNREACHABLE = "storage_unreachable"
+    KERNEL_FAILED = "kernel_failed"
     TRAINER_CRASHED = "trainer_crashed"
     STALLED = "stalled"
     WORKER_LOST = "worker_lost"
@@ -47,6 +49,38 @@ class Failure(BaseModel):
 
     code: ErrorCode
     message: str = Field(description="The cause, and what to do about it.")
+
+
+class Work(StrEnum):
+    """What a rank can be doing when memory runs out. Each has its own remedies."""
+
+    PREPARATION = "preparing the data"
+    LOADING = "loading the model"
+    GENERATION = "generating the teacher's data"
+    CALIBRATION = "calibrating"
+    FORWARD_BACKWARD = "running a micro-batch"
+    OPTIMIZER_STEP = "taking the optimizer step"
+    EVALUATION = "evaluating"
+    SAMPLING = "answering evaluation.prompts"
+    CHECKPOINT = "saving a checkpoint"
+    EXPORT = "exporting"
+
+
+class Shortage(NamedTuple):
+    """A rank's report of running out of memory, which the launcher replaces with a remedy or with advice."""
+
+    of_gpu: bool  # Or else of host memory.
+    work: Work | None = None  # None if it is whatever the run's phase says.
+
+    @property
+    def failure(self) -> Failure:
+        memory, when = "GPU" if self.of_gpu else "host", f" while {self.work}" if self.work else ""
+        return Failure(code=ErrorCode.OUT_OF_MEMORY, message=f"The run ran out of {memory} memory{when}.")
+
+    @classmethod
+    def reported_in(cls, failure: Failure) -> Self | None:
+        shortages = (cls(of_gpu, work) for of_gpu in (False, True) for work in (None, *Work))
+        return next((each for each in shortages if each.failure == failure), None)
 
 
 DISK_FULL = Failure(

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def trainer_environment(
-    environment: Mapping[str, str], cache: Path, gpu_ids: Sequence[str], ranks: int = 1
+    environment: Mapping[str, str], compiled: Path, gpu_ids: Sequence[str], ranks: int = 1
 ) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)),
@@ -38,7 +38,8 @@ def trainer_environment(
         "OPENBLAS_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "compiled"),
+        "TORCHINDUCTOR_CACHE_DIR": str(compiled),
+        "TRITON_CACHE_DIR": str(compiled / "triton"),
         # On a CPU each large tensor would get fresh pages from the kernel, and give them back a moment later.
         **({} if gpu_ids else {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}),
         **environment,
@@ -63,7 +64,7 @@ class RankGroup:
         self._request = request
         self._listener = listener
         self._fork_server = fork_server
-        self._environment = trainer_environment(environment, request.cache.folder, gpu_ids, request.ranks) | {
+        self._environment = trainer_environment(environment, request.cache.compiled, gpu_ids, request.ranks) | {
             "WORLD_SIZE": str(request.world_size),
             runs.RENDEZVOUS: request.rendezvous.model_dump_json() if request.rendezvous else "",
         }
