@@ -44,7 +44,8 @@ def resume(job: JobRecord, resources: Resources | None, backend: Backend) -> Job
     if job.status.has_ended or resources is not None:
         _locate(spec, job.project, backend)
     priority = allowed_priority(spec.priority, job.project, backend.directory)
-    return backend.store.apply(job.id, transitions.resume, resources=resources, priority=priority)
+    on_gpus = job.model_copy(update={"spec": spec}).ticket().needs_gpus(backend.gpu_pools())
+    return backend.store.apply(job.id, transitions.resume, resources=resources, priority=priority, on_gpus=on_gpus)
 
 
 def _locate(spec: Spec, project: str, backend: Backend) -> None:

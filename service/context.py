@@ -32,6 +32,9 @@ class Backend:
     def workers(self) -> list[WorkerRecord]:
         return self.store.workers.all(self.settings.worker_silence_seconds)
 
+    def gpu_pools(self) -> set[str]:
+        return self.store.workers.gpu_pools(self.settings.gpu_pools)
+
 
 async def _backend(request: Request) -> Backend:
     return request.app.state.backend  # type: ignore[no-any-return]

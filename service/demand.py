@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tuneyard.core.leases import Ticket
 from tuneyard.core.runs import Stage
@@ -10,14 +10,22 @@ from tuneyard.core.workers import SetAsideCode, WorkerRecord
 from tuneyard.service.placement.quotas import Quotas
 
 
+def may_take_gpus(ticket: Ticket) -> bool:
+    return ticket.device != "cpu"
+
+
 def wanting_gpus(
-    tickets: Sequence[Ticket], quotas: Mapping[str, int], gpus_per_worker: float = math.inf
+    tickets: Sequence[Ticket],
+    quotas: Mapping[str, int],
+    gpus_per_worker: float = math.inf,
+    counts: Callable[[Ticket], bool] = may_take_gpus,
 ) -> list[Ticket]:
     """The jobs that train, then those that lack only a worker, in the order in which they would get one."""
     unfinished = {ticket.job_id for ticket in tickets}
     prepared = [ticket for ticket in tickets if ticket.stage is Stage.TRAIN and not ticket.paused]
+    left = Quotas(quotas, prepared)
+    prepared = list(filter(counts, prepared))
     wanting = [ticket for ticket in prepared if ticket.lease]
-    left = Quotas(quotas, wanting)
     waiting = (
         ticket
         for ticket in prepared
@@ -58,7 +66,7 @@ def workers_wanted(wanting: Sequence[Ticket], gpus_per_worker: int, workers: Ite
 
 def _unusable(workers: Iterable[WorkerRecord]) -> set[str]:
     """Those that an autoscaler counts as its own, though they take no jobs. A silent one is mostly gone."""
-    codes = {worker.name: worker.set_aside.code for worker in workers if worker.set_aside and worker.slots}
+    codes = {each.name: each.set_aside.code for each in workers if each.set_aside and (each.slots or each.is_for_gpus)}
     # If every new machine fails its self-test, replacing each would start all that are allowed.
-    broken = [name for name, code in codes.items() if code is SetAsideCode.SELF_TEST_FAILED]
+    broken = [name for name, code in codes.items() if code in (SetAsideCode.SELF_TEST_FAILED, SetAsideCode.NO_GPU)]
     return {name for name, code in codes.items() if code is not SetAsideCode.SILENT}.difference(broken[1:])

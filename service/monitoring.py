@@ -102,7 +102,7 @@ class Snapshot(Collector):
         yield self._gauge(
             "gpus_wanted",
             "GPUs for the jobs that train, or would if there were workers enough.",
-            ((each.pool, each.total_slots) for each in wanting_gpus(self._tickets, self._quotas)),
+            ((each.pool, each.slots_wanted) for each in wanting_gpus(self._tickets, self._quotas)),
         )
         in_use = slots_in_use(self._tickets)
         busy = {worker.name: sum(in_use[worker.name].values()) for worker in self._workers}

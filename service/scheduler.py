@@ -65,8 +65,9 @@ class Scheduler:
             self._reap_from = now + settings.lease_seconds
         self._heard_redis_at = now
         workers = store.workers.all(settings.worker_silence_seconds)
+        gpu_pools = store.workers.gpu_pools(settings.gpu_pools)
         with suppress(PlacementRaceError):
-            plan = place(tickets, workers, now, preempt=settings.preemption, quotas=self._quotas())
+            plan = place(tickets, workers, now, preempt=settings.preemption, quotas=self._quotas(), gpu_pools=gpu_pools)
             self._carry_out(plan, placements)
         if self._is_due("upkeep", _ROUND_SECONDS / 2):
             self._tend_leases(tickets, now)

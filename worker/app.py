@@ -18,13 +18,14 @@ from tuneyard import __version__
 from tuneyard.core import keys
 from tuneyard.core.broker import PROBE, TASK, create_celery
 from tuneyard.core.durable_store import DurableStore
-from tuneyard.core.hardware import visible_gpus
+from tuneyard.core.hardware import Gpu, NoGpuError, find_gpus
 from tuneyard.core.launch import trainer_environment
 from tuneyard.core.logs import logging_for
 from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
+from tuneyard.core.store import JobStore
 from tuneyard.core.warm_start import ForkServer
-from tuneyard.core.workers import WorkerRecord
+from tuneyard.core.workers import SetAside, SetAsideCode, WorkerRecord
 from tuneyard.worker.attempt import take_up_offer
 from tuneyard.worker.environment import rank_environment
 from tuneyard.worker.heartbeat import Heartbeat
@@ -40,7 +41,7 @@ def run_worker(settings: Settings, redis_url: str) -> int:
     """Serve until SIGTERM or SIGINT, on which running jobs checkpoint and go back to the queue."""
     require_tracker_clients()
     heartbeat = Heartbeat.begin()
-    gpus = visible_gpus()
+    gpus, fault = _examine_gpus(settings, redis_url)
     record = WorkerRecord(
         name=f"{socket.gethostname()}-{secrets.token_hex(3)}",
         host=socket.gethostname(),
@@ -49,9 +50,10 @@ def run_worker(settings: Settings, redis_url: str) -> int:
         pool=settings.pool,
         address=str(settings.node_address or own_address(redis_url)),
         gpus=gpus,
-        slots=len(gpus) or settings.cpu_slots,
+        slots=len(gpus) if gpus or fault else settings.cpu_slots,
+        host_memory_mib=settings.host_memory_mib,
         seen_at=datetime.now(UTC),
-        set_aside=find_gpu_fault(gpus, settings),
+        set_aside=fault,
     )
     with ExitStack() as cleanup:
         fork_server = None
@@ -60,6 +62,19 @@ def run_worker(settings: Settings, redis_url: str) -> int:
             environment = trainer_environment(allowed, settings.cache_settings.compiled, [gpu.id for gpu in gpus])
             fork_server = cleanup.enter_context(ForkServer(environment, "cuda" if gpus else "cpu"))
         return _consume(record, settings, redis_url, heartbeat, fork_server)
+
+
+def _examine_gpus(settings: Settings, redis_url: str) -> tuple[list[Gpu], SetAside | None]:
+    try:
+        gpus = find_gpus(settings.device)
+    except NoGpuError as error:
+        message = f"It sees no GPU. {error} Then restart the worker, or set TUNEYARD_DEVICE=cpu to train on its CPU."
+        return [], SetAside(code=SetAsideCode.NO_GPU, message=message)
+    if gpus:
+        # The self-test takes a while, in which CPU workers would take the pool's jobs.
+        with suppress(RedisError):
+            JobStore(redis_url).workers.note_gpu_pool(settings.pool)
+    return gpus, find_gpu_fault(gpus, settings)
 
 
 def _consume(
@@ -103,14 +118,15 @@ def _consume(
         hostname=record.name,
         queues=[keys.queue(record.name)],
         pool="prefork",
-        concurrency=record.slots + 2,  # Preparation takes no slot, and a stale attempt may be on its way out.
+        # For each slot a job that trains and one that exports; then preparation, and a stale attempt on its way out.
+        concurrency=2 * record.slots + 2,
         without_mingle=True,
         without_gossip=True,
         without_heartbeat=True,
         quiet=True,
         loglevel="WARNING",
     )
-    log.info("%s offers %d %s.", record.name, record.slots, "GPUs" if record.gpus else "CPU slots")
+    log.info("%s offers %d %s.", record.name, record.slots, "GPUs" if record.is_for_gpus else "CPU slots")
     if record.set_aside is not None:
         log.error("%s takes no jobs. %s", record.name, record.set_aside.message)
     worker.start()

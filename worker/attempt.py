@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import ExitStack, suppress
+import socket
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from tuneyard.core.storage.patience import AbandonedError
 from tuneyard.core.storage.s3_client import S3Error
 from tuneyard.core.store import UnknownJobError
 from tuneyard.core.transitions import StaleLeaseError
-from tuneyard.worker import network
+from tuneyard.worker import machines, network
 from tuneyard.worker.environment import rank_environment
 from tuneyard.worker.supervision import Supervisor
 from tuneyard.worker.tenure import Host, Tenure
@@ -100,26 +101,46 @@ class _Attempt:
             fetcher = cleanup.enter_context(Fetcher(host.settings.cache, tenure.patience))
             locations = tenure.while_renewing(lambda: fetcher.fetch_all(inputs), unless_stopped=True)
             workspace = cleanup.enter_context(open_workspace(host, tenure))
-            gpu_ids = [host.record.gpus[slot].id for slot in tenure.member.slots] if host.record.gpus else []
             request = self._request(locations, workspace)
             if (server := host.fork_server) is not None:
                 tenure.while_renewing(lambda: server.await_imports(tenure.patience.check), unless_stopped=True)
-            ranks = cleanup.enter_context(RankGroup(request, environment, gpu_ids, listener, server))
-            supervisor = Supervisor(host, tenure, ranks, workspace)
-            outcome = self._store(workspace, self._supervise(supervisor, workspace))
+            with self._tracking(workspace) as tracking:
+                supervisor, outcome = self._launch(request, environment, workspace, listener)
+                if self._leads_training and isinstance(outcome, Finished) and outcome.summary is None:
+                    tenure.begin_export()
+                    outcome = Stopped()
+                    if not tenure.should_stop:
+                        supervisor, outcome = self._launch(request.to_export(), environment, workspace)
+                if tracking is not None:
+                    tracking.outcome = outcome
+            outcome = self._store(workspace, outcome)
             supervisor.conclude(outcome)
             return outcome
 
     @property
     def _leads_training(self) -> bool:
-        return self._tenure.node == 0 and self._tenure.lease.stage is Stage.TRAIN
+        return self._tenure.node == 0 and self._tenure.lease.stage is not Stage.PREPARE
 
-    def _supervise(self, supervisor: Supervisor, workspace: Workspace) -> Outcome:
+    def _tracking(self, workspace: Workspace) -> AbstractContextManager[Tracking | None]:
         if not self._leads_training:
-            return supervisor.run()
-        with Tracking(self._tenure.job, workspace.folder, self._host.settings.pass_env) as tracking:
-            tracking.outcome = supervisor.run()
-        return tracking.outcome
+            return nullcontext()
+        return Tracking(self._tenure.job, workspace.folder, self._host.settings.pass_env)
+
+    def _launch(
+        self,
+        request: RunRequest,
+        environment: dict[str, str],
+        workspace: Workspace,
+        listener: socket.socket | None = None,
+    ) -> tuple[Supervisor, Outcome]:
+        """Returns once the ranks are gone."""
+        host, tenure = self._host, self._tenure
+        gpu_ids = [host.record.gpus[slot].id for slot in tenure.member.slots] if host.record.gpus else []
+        with RankGroup(request, environment, gpu_ids, listener, host.fork_server) as ranks:
+            supervisor = Supervisor(host, tenure, ranks, workspace)
+            outcome = supervisor.run()
+        used = request.machines if request.stage is Stage.TRAIN else []
+        return supervisor, tenure.insist(lambda: machines.moved_if_too_small(outcome, used, host, tenure.job))
 
     def _store(self, workspace: Workspace, outcome: Outcome) -> Outcome:
         """A run has not finished until storage has its outputs."""
@@ -136,6 +157,7 @@ class _Attempt:
     def _request(self, locations: dict[str, Path], workspace: Workspace) -> RunRequest:
         host, job, lease = self._host, self._tenure.job, self._tenure.lease
         trains = lease.stage is Stage.TRAIN
+        find_machines = partial(machines.smallest_node, lease=lease) if trains else machines.candidates
         self._output = job.output
         return RunRequest(
             stage=lease.stage,
@@ -144,7 +166,9 @@ class _Attempt:
             output=workspace.folder,
             cache=host.settings.cache_settings.model_copy(update={"refresh": False} if trains else {}),
             device="cuda" if trains and host.record.gpus else "cpu",
-            may_start_over=not trains,
+            machines=self._tenure.insist(lambda: find_machines(host, job)),
+            avoid=job.avoid,
+            may_start_over=not job.attempt,
             stall_seconds=host.settings.stall_seconds,
             node=self._tenure.node,
             rendezvous=lease.rendezvous,

@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 _ALLOWED = (
     *("PATH", "HOME", "USER", "LANG", "LC_*", "TZ", "TMPDIR", "XDG_CACHE_HOME", "LD_LIBRARY_PATH", "PYTHONPATH"),
     *("NCCL_*", "GLOO_*", "CUDA_*", "NVIDIA_*", "TORCH*", "PYTORCH_*", "TRITON_*", "CC", "CXX"),
+    # What NCCL's network plugins read: EFA's libfabric, HPC-X and libibverbs' own.
+    *("FI_*", "OFI_*", "UCX_*", "SHARP_*", "RDMAV_*", "IBV_*", "MLX5_*"),
     *("OMP_*", "GOMP_*", "MKL_*", "OPENBLAS_*", "HF_*", "TUNEYARD_REQUIRE_SAFETENSORS"),
     *("*_PROXY", "*_proxy", "SSL_CERT_*", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
 )

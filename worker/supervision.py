@@ -8,7 +8,7 @@ from typing import Any
 from redis import RedisError
 
 from tuneyard.core.launch import RankGroup
-from tuneyard.core.runs import Advanced, Checkpointed, Finished, Outcome, Stage
+from tuneyard.core.runs import Advanced, Checkpointed, Finished, JobWarning, Outcome, Stage
 from tuneyard.worker.tenure import RENEW_EVERY_SECONDS, Host, Tenure
 from tuneyard.worker.workspace import Workspace
 
@@ -22,6 +22,7 @@ class Supervisor:
         self._ranks = ranks
         self._workspace = workspace
         self._news: dict[str, Any] = {}
+        self._warnings: list[JobWarning] = []
         self._advances_told = 0
         self._is_cut_off = False
         self._suspects = set(tenure.job.suspects)
@@ -34,6 +35,8 @@ class Supervisor:
                     self._news["advanced"] = update
                 elif isinstance(update, Checkpointed):
                     self._workspace.note_checkpoint(update.step)
+                elif (warning := update.warning.to_show()).is_news([*self._tenure.job.warnings, *self._warnings]):
+                    self._warnings.append(warning)
             if time.monotonic() - reported_at >= RENEW_EVERY_SECONDS:
                 self._try_to_report()
                 reported_at = time.monotonic()
@@ -69,6 +72,9 @@ class Supervisor:
         self._advances_told = advances
         if tenure.lease.advances != seen:
             self._ranks.watchdog.reset()
+        while self._warnings:
+            tenure.warn(self._warnings[0])
+            del self._warnings[0]
         if (step := self._workspace.stored_step) not in (None, tenure.job.checkpoint_step):
             self._news["checkpoint_step"] = step
         if self._news:
@@ -80,9 +86,10 @@ class Supervisor:
 
     def _obey(self) -> None:
         lease = self._tenure.lease
+        is_left_behind = lease.stage is Stage.EXPORT and self._tenure.node > 0
         if lease.is_broken:
             self._ranks.stop(0)
-        elif self._tenure.should_stop or self._tenure.job.cancel_requested:
+        elif self._tenure.should_stop or self._tenure.job.cancel_requested or is_left_behind:
             self._ranks.stop(self._tenure.grace_seconds)
 
     def _note_success(self) -> None:
@@ -92,5 +99,5 @@ class Supervisor:
             for name in self._suspects - set(lease.workers):
                 workers.blame(name, self._tenure.job.id)
             self._suspects = set()
-            for name in lease.workers if lease.stage is Stage.TRAIN else ():
+            for name in lease.workers if lease.stage is not Stage.PREPARE else ():
                 workers.vouch_for(name)

@@ -14,7 +14,7 @@ from tuneyard.core import transitions
 from tuneyard.core.durable_store import DurableStore
 from tuneyard.core.jobs import JobRecord
 from tuneyard.core.leases import Lease, Member, StopReason
-from tuneyard.core.runs import Outcome
+from tuneyard.core.runs import JobWarning, Outcome
 from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
 from tuneyard.core.storage.patience import Patience
@@ -83,6 +83,12 @@ class Tenure:
 
     def publish(self, **news: Any) -> None:
         self.job = self._apply(transitions.publish, **news)
+
+    def warn(self, warning: JobWarning) -> None:
+        self.job = self._apply(transitions.warn, warning=warning)
+
+    def begin_export(self) -> None:
+        self.job = self.insist(lambda: self._apply(transitions.begin_export))
 
     def release(self, outcome: Outcome) -> JobRecord:
         self.insist(self.renew)

@@ -25,7 +25,7 @@ Kind = Literal["message", "metrics"]
 Level = Literal["info", "warn", "error"]
 
 _ID = re.compile(r"ftevent-[0-9]{17}-(message|metrics)")
-_LEVELS: dict[EventType, Level] = {EventType.FAILED: "error", EventType.REQUEUED: "warn"}
+_LEVELS: dict[EventType, Level] = {EventType.FAILED: "error", EventType.REQUEUED: "warn", EventType.WARNED: "warn"}
 # A report grows only with the rows that it has to tell of.
 _LARGEST_REPORT_BYTES = 4 << 20
 

@@ -1,14 +1,26 @@
 """The workers' slots during one round of placement."""
 
 import ipaddress
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
+from typing import NamedTuple
 
 from tuneyard.core.leases import Ticket
+from tuneyard.core.runs import Stage
 from tuneyard.core.workers import WorkerRecord
+
+
+class Lane(NamedTuple):
+    """A pool's GPU workers, or its CPU workers. A job waits for one or the other."""
+
+    pool: str
+    on_gpus: bool
+
+    def __str__(self) -> str:
+        return f"{'GPU' if self.on_gpus else 'CPU'} worker of the pool {self.pool}"
 
 
 @dataclass(slots=True, eq=False)
@@ -67,23 +79,29 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def groups_by_pool(workers: Iterable[WorkerRecord], running: Iterable[Ticket]) -> dict[str, list[Group]]:
+def groups_by_lane(workers: Iterable[WorkerRecord], running: Iterable[Ticket]) -> dict[Lane, list[Group]]:
     """A job's nodes need the same kind of GPU and the same release, and must be able to reach each other."""
     nodes: dict[str, Node] = {}
-    kinds: dict[tuple[str, ...], list[Node]] = defaultdict(list)
+    kinds: dict[tuple[Lane, str, str, str], list[Node]] = defaultdict(list)
     for worker in workers:
         if worker.slots:
             nodes[worker.name] = Node(worker.name, worker.slots, list(range(worker.slots)))
             network = worker.host if _is_loopback(worker.address) else ""
-            kinds[worker.pool, worker.gpus[0].model if worker.gpus else "", worker.version, network].append(
-                nodes[worker.name]
-            )
+            lane, model = Lane(worker.pool, bool(worker.gpus)), worker.gpus[0].model if worker.gpus else ""
+            kinds[lane, model, worker.version, network].append(nodes[worker.name])
+    exports: Counter[str] = Counter()
     for ticket in running:
+        if ticket.lease and ticket.lease.stage is Stage.EXPORT:
+            exports[ticket.lease.members[0].worker] += 1
         for member in ticket.lease.members if ticket.lease else ():
             if member.outcome is None and member.slots and (node := nodes.get(member.worker)):
                 node.free = [slot for slot in node.free if slot not in member.slots]
                 node.tenants.append((ticket, len(member.slots)))
-    pools = defaultdict(list)
-    for (pool, *_), members in kinds.items():
-        pools[pool].append(Group(members))
-    return pools
+    for name, count in exports.items():
+        # A worker has processes for one export a slot. Each further one keeps a slot idle.
+        if node := nodes.get(name):
+            del node.free[: max(0, count - node.size)]
+    lanes = defaultdict(list)
+    for (lane, *_), members in kinds.items():
+        lanes[lane].append(Group(members))
+    return lanes

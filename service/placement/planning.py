@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from tuneyard.core.hardware import Machine
 from tuneyard.core.jobs import Waiting, WaitingCode
 from tuneyard.core.leases import Ticket
 from tuneyard.core.runs import Stage
 from tuneyard.core.workers import WorkerRecord
-from tuneyard.service.placement.fleet import Group, Node, groups_by_pool
+from tuneyard.service.placement.fleet import Group, Lane, Node, groups_by_lane
 from tuneyard.service.placement.preemption import cheapest_evictions, leaving_jobs
 from tuneyard.service.placement.quotas import Quotas
 
@@ -21,6 +22,10 @@ _BACK_OFF = Waiting(code=WaitingCode.BACK_OFF, message="Its last attempt crashed
 _PREEMPTING = Waiting(code=WaitingCode.PREEMPTING, message="Other jobs are saving checkpoints, to make room for it.")
 _NEXT = Waiting(code=WaitingCode.BUSY, message="It is next in its pool, and slots are kept for it as they free up.")
 _BEHIND = Waiting(code=WaitingCode.BUSY, message="The slots are in use, or kept for an older or higher-priority job.")
+_NEXT_FOR_MEMORY, _BEHIND_FOR_MEMORY = (
+    Waiting(code=each.code, message=f"{each.message} Some workers have too little memory for it.")
+    for each in (_NEXT, _BEHIND)
+)
 _ALL_PREPARING = Waiting(code=WaitingCode.BUSY, message="Every worker is preparing another job's data.")
 
 
@@ -48,13 +53,17 @@ def place(
     *,
     preempt: bool = False,
     quotas: Mapping[str, int] | None = None,
+    gpu_pools: Collection[str] = (),
 ) -> Plan:
-    """`tickets` are all unfinished jobs. `quotas` has the most slots of each project that has a limit."""
+    """`tickets` are all unfinished jobs. `quotas` has the most slots of each project that has a limit.
+
+    `gpu_pools` count as having GPU workers even while none is among `workers`.
+    """
     unfinished = {ticket.job_id for ticket in tickets}
     queue = [ticket for ticket in tickets if ticket.lease is None and not ticket.paused]
     queue.sort(key=attrgetter("sequence"))
     queue.sort(key=attrgetter("priority"), reverse=True)
-    round_ = _Round(workers, [ticket for ticket in tickets if ticket.lease], preempt, quotas or {})
+    round_ = _Round(workers, [ticket for ticket in tickets if ticket.lease], preempt, quotas or {}, gpu_pools)
     for ticket in queue:
         reason: Waiting | None
         if ticket.parents and (parent := next((each for each in ticket.parents if each in unfinished), None)):
@@ -72,16 +81,23 @@ def place(
 
 class _Round:
     def __init__(
-        self, workers: Sequence[WorkerRecord], running: list[Ticket], preempt: bool, quotas: Mapping[str, int]
+        self,
+        workers: Sequence[WorkerRecord],
+        running: list[Ticket],
+        preempt: bool,
+        quotas: Mapping[str, int],
+        gpu_pools: Collection[str],
     ) -> None:
         self.plan = Plan()
         self._workers = workers
         self._trusted = [worker for worker in workers if worker.set_aside is None]
-        self._pools = groups_by_pool(self._trusted, running)
+        self._gpu_pools = {*gpu_pools, *(worker.pool for worker in workers if worker.is_for_gpus)}
+        self._lanes = groups_by_lane(self._trusted, running)
         self._quotas = Quotas(quotas, running)
-        self._pools_with_a_hold: set[str] = set()
+        self._lanes_with_a_hold: set[Lane] = set()
         # Slots only get fewer during a round, so a size that did not fit will not fit later in it.
-        self._refused: dict[tuple[str, int, int], Waiting] = {}
+        self._refused: dict[tuple[Lane, int, int, tuple[Machine, ...]], Waiting] = {}
+        self._too_small: dict[tuple[int, tuple[Machine, ...]], frozenset[str]] = {}
 
         self._searches_left = _PREEMPTION_SEARCHES if preempt else 0
         self._lowest_priority = min((ticket.priority for ticket in running), default=0)
@@ -108,40 +124,51 @@ class _Round:
         return None
 
     def train(self, ticket: Ticket) -> Waiting | None:
-        shape = (ticket.pool, ticket.slots, ticket.nodes)
+        lane = Lane(ticket.pool, ticket.needs_gpus(self._gpu_pools))
+        shape = (lane, ticket.slots, ticket.nodes, ticket.too_small)
         if not self._quotas.allows(ticket):
-            return self._over_quota(ticket)
+            return self._over_quota(ticket, lane)
         if reason := self._refused.get(shape):
             return reason
-        groups = [group for group in self._pools.get(ticket.pool, ()) if group.could_fit(ticket)]
+        shunned = too_small = self._ruled_out(ticket)
+        groups = [group for group in self._lanes.get(lane, ()) if group.could_fit(ticket, too_small)]
         if not groups:
-            return self._refused.setdefault(shape, self._unfit(ticket))
+            return self._refused.setdefault(shape, self._unfit(ticket, lane))
 
         # After a crash a job prefers another worker. After two on one worker it waits for another, if there is one.
-        shunned: Collection[str] = ()
         if ticket.suspects:
-            if self._start(ticket, groups, ticket.suspects):
+            if self._start(ticket, groups, too_small.union(ticket.suspects)):
                 return None
-            twice = {name for name in ticket.suspects if ticket.suspects.count(name) > 1}
-            if others := [group for group in groups if twice and group.could_fit(ticket, twice)]:
+            twice = too_small.union(name for name in ticket.suspects if ticket.suspects.count(name) > 1)
+            if others := [group for group in groups if group.could_fit(ticket, twice)]:
                 groups, shunned = others, twice
         if self._start(ticket, groups, shunned):
             return None
         if self._preempt(ticket, groups, shunned):
             return _PREEMPTING
-        if not shunned:
-            self._refused[shape] = _BEHIND
-        if ticket.pool in self._pools_with_a_hold:
-            return _BEHIND
+        behind, first = (_BEHIND_FOR_MEMORY, _NEXT_FOR_MEMORY) if too_small else (_BEHIND, _NEXT)
+        if shunned == too_small:
+            self._refused[shape] = behind
+        if lane in self._lanes_with_a_hold:
+            return behind
         # Or a stream of small jobs would starve this one. Only the first in line holds, so that the other gaps fill.
-        self._pools_with_a_hold.add(ticket.pool)
+        self._lanes_with_a_hold.add(lane)
         choices = [(group, group.nearest(ticket, shunned)) for group in groups]
         self._hold(ticket, *max(choices, key=lambda each: sum(min(len(node.free), ticket.slots) for node in each[1])))
-        return _NEXT
+        return first
 
-    def _over_quota(self, ticket: Ticket) -> Waiting:
+    def _ruled_out(self, ticket: Ticket) -> frozenset[str]:
+        """The workers that have too little memory for it."""
+        if not ticket.too_small:
+            return frozenset()
+        if (key := (ticket.slots, ticket.too_small)) not in self._too_small:
+            names = (worker.name for worker in self._trusted if ticket.rules_out(worker.machine(ticket.slots)))
+            self._too_small[key] = frozenset(names)
+        return self._too_small[key]
+
+    def _over_quota(self, ticket: Ticket, lane: Lane) -> Waiting:
         """Such a job keeps no slots idle and preempts nothing. Unless it could never run, it keeps its turn."""
-        if any(group.could_fit(ticket) for group in self._pools.get(ticket.pool, ())):
+        if any(group.could_fit(ticket, self._ruled_out(ticket)) for group in self._lanes.get(lane, ())):
             self._quotas.keep_turn(ticket)
         return self._quotas.reason(ticket)
 
@@ -180,19 +207,24 @@ class _Round:
         self._hold(ticket, group, [eviction.node for eviction in evictions])
         return True
 
-    def _no_worker(self, pool: str | None) -> Waiting:
-        aside = any(worker.set_aside and pool in (None, worker.pool) for worker in self._workers)
-        what = "No worker is up" if pool is None else f"No worker of the pool {pool} takes training"
-        advice = "GET /workers says why some are set aside" if aside else "Start one"
+    def _no_worker(self, lane: Lane | None) -> Waiting:
+        in_pool = [worker for worker in self._workers if lane is None or worker.pool == lane.pool]
+        own = [worker for worker in in_pool if lane is None or worker.is_for_gpus == lane.on_gpus]
+        what = "No worker is up" if lane is None else f"No {lane} takes training"
+        advice = "GET /workers says why some are set aside" if any(each.set_aside for each in own) else "Start one"
+        if lane is not None and lane.on_gpus and any(each.slots and not each.gpus for each in in_pool):
+            advice += '. The pool\'s CPU workers take only jobs whose resources.device is "cpu"'
         return Waiting(code=WaitingCode.NO_WORKER, message=f"{what}. {advice}.")
 
-    def _unfit(self, ticket: Ticket) -> Waiting:
-        groups = self._pools.get(ticket.pool)
+    def _unfit(self, ticket: Ticket, lane: Lane) -> Waiting:
+        groups = self._lanes.get(lane)
         if not groups:
-            return self._no_worker(ticket.pool)
+            return self._no_worker(lane)
         largest = max(node.size for group in groups for node in group.nodes)
         if largest < ticket.slots:
-            lack = f"It needs {ticket.slots} slots on a worker, and the largest of the pool {ticket.pool} has {largest}"
+            lack = f"It needs {ticket.slots} slots on a worker, and the largest {lane} has {largest}"
+        elif any(group.could_fit(ticket) for group in groups):
+            lack = f"Too few workers of the pool {ticket.pool} have the GPU and host memory that it needs"
         else:
             most = max(sum(node.size >= ticket.slots for node in group.nodes) for group in groups)
             lack = f"It needs {ticket.nodes} such workers of one kind, and the pool {ticket.pool} has {most}"

@@ -1,16 +1,17 @@
 """Listing and draining workers, and how many more are wanted."""
 
 import logging
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 
+from tuneyard.core.leases import Ticket
 from tuneyard.core.spec.resources import DEFAULT_POOL
 from tuneyard.core.workers import Drain, Worker, slots_in_use
 from tuneyard.service.access.caller import Caller
 from tuneyard.service.context import Backend, UsesAdmin, UsesBackend, UsesCaller
-from tuneyard.service.demand import wanting_gpus, workers_wanted
+from tuneyard.service.demand import may_take_gpus, wanting_gpus, workers_wanted
 from tuneyard.service.errors import documented
 
 log = logging.getLogger(__name__)
@@ -67,14 +68,26 @@ def undrain_worker(name: str, backend: UsesBackend, admin: UsesAdmin) -> Worker:
 
 @router.get("/workers/wanted")
 def wanted_workers(
-    backend: UsesBackend, pool: str = DEFAULT_POOL, gpus_per_worker: Annotated[int, Query(ge=1, le=64)] = 1
+    backend: UsesBackend,
+    pool: str = DEFAULT_POOL,
+    gpus_per_worker: Annotated[int, Query(ge=1, le=64)] = 1,
+    device: Literal["gpu", "cpu"] = "gpu",
 ) -> Demand:
-    """For an autoscaler. It answers for a pool that has no worker and no job too."""
+    """For an autoscaler. It answers for a pool that has no worker and no job too.
+
+    `device` is what the workers that it starts have.
+    """
     # An emptied Redis must not read as an empty queue, on which every worker would be removed.
     backend.store.require_whole()
-    in_any_pool = wanting_gpus(backend.store.tickets(), backend.directory.quotas(), gpus_per_worker)
+    gpu_pools = backend.gpu_pools()
+
+    def counts(ticket: Ticket) -> bool:
+        return may_take_gpus(ticket) if device == "gpu" else not ticket.needs_gpus(gpu_pools)
+
+    in_any_pool = wanting_gpus(backend.store.tickets(), backend.directory.quotas(), gpus_per_worker, counts)
     wanting = [each for each in in_any_pool if each.pool == pool]
-    workers = [each for each in backend.workers() if each.pool == pool]
+    on_gpus = device == "gpu" and pool in gpu_pools
+    workers = [each for each in backend.workers() if each.pool == pool and each.is_for_gpus == on_gpus]
     return Demand(
-        gpus=sum(each.total_slots for each in wanting), workers=workers_wanted(wanting, gpus_per_worker, workers)
+        gpus=sum(each.slots_wanted for each in wanting), workers=workers_wanted(wanting, gpus_per_worker, workers)
     )

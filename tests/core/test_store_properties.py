@@ -48,7 +48,7 @@ class Walk:
 
     def step(self):
         weights = {self.offer: 8, self.claim: 12, self.renew: 3, self.publish: 3, self.release: 8, self.expire: 2}
-        weights |= {self.preempt: 1, self.steer: 7, self.delete_and_replace: 2, self.lose_redis: 1}
+        weights |= {self.preempt: 1, self.steer: 7, self.delete_and_replace: 2, self.lose_redis: 1, self.export: 2}
         self.rng.choices(list(weights), list(weights.values()))[0](self.rng.randrange(2))
         self.check_that_everything_agrees()
 
@@ -95,6 +95,10 @@ class Walk:
 
     def release(self, job):
         self.as_worker(job, transitions.release, outcome=self.rng.choice([Finished(), self.rng.choice(OUTCOMES)]))
+
+    def export(self, job):
+        if self.store.get(self.ids[job]).status == "running":
+            self.as_worker(job, transitions.begin_export)
 
     def expire(self, job):
         self.as_worker(job, transitions.expire)

@@ -72,6 +72,15 @@ def test_jobs_that_a_worker_would_not_help_want_none():
     assert wanting_gpus([unprepared, *others], {"a": 2}, 4) == []
 
 
+def test_neither_a_job_for_a_cpu_nor_an_export_wants_gpus():
+    on_cpu, on_gpu = ticket(1, device="cpu"), ticket(2)
+    assert wanting_gpus([on_cpu, on_gpu], {"default": 1}) == [on_gpu]
+    exporting = ticket(3, slots=2, lease=Lease(1, Stage.EXPORT, [Member("w0", [], 0, "claim")]))
+    wanting = wanting_gpus([exporting, ticket(4, slots=2)], {"default": 2})
+    assert ([each.slots_wanted for each in wanting], workers_wanted(wanting, 2)) == ([0, 2], 1)
+    assert workers_wanted([exporting], 2) == 1
+
+
 def test_workers_that_take_no_jobs_are_made_up_for_while_there_are_jobs():
     def wanted(tickets, *codes):
         workers = [worker(f"w{n}", 2, set_aside=SetAside(code=code, message="")) for n, code in enumerate(codes)]
@@ -81,3 +90,5 @@ def test_workers_that_take_no_jobs_are_made_up_for_while_there_are_jobs():
     assert [wanted([ticket(1)], code) for code in ("drained", "crashes_jobs", "silent")] == [2, 2, 1]
     assert [wanted(tickets, "drained") for tickets in ([], [on_w0], [on_w0, ticket(1)])] == [0, 1, 2]
     assert wanted([ticket(1)], *["self_test_failed"] * 5) == 2
+    blind = [worker(f"w{n}", 0, set_aside=SetAside(code="no_gpu", message="")) for n in range(5)]
+    assert workers_wanted([ticket(1)], 2, blind) == 2

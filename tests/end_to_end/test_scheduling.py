@@ -60,7 +60,7 @@ def test_workers_that_cannot_do_the_work_are_set_aside_and_the_jobs_run_elsewher
     with Cluster(tmp_path, allowed_roots=models("llama"), lease_seconds=6, cpu_slots=3) as cluster:
         client = cluster.client
         environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
-        no_gpu = cluster.add_worker(environment=environment)
+        no_gpu = cluster.add_worker(environment=environment, pool="gpus")
         record = cluster.record_of(no_gpu)
         assert (record.gpus[0].model, record.gpus[0].memory_mib) == ("NVIDIA H100", 81559)
         assert (record.set_aside.code, "cuda:0" in record.set_aside.message) == ("self_test_failed", True)

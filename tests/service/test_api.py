@@ -88,7 +88,7 @@ def test_an_accepted_job_is_on_disk_and_queued(api, home, spec):
     assert (job["progress"]["step"], job["spec"]["metadata"]) == (0, {"team": ["é", 1]})
     assert api.get(response.headers["Location"]).json() | {"waiting": None} == job
     stored = json.loads((home / "storage/jobs" / job["id"] / "job.json").read_text())
-    assert (stored["format_version"], stored["spec"]) == (1, job["spec"])
+    assert (stored["format_version"], stored["spec"]) == (2, job["spec"])
     assert "lease" not in job
     assert api.get(f"/jobs/{job['id']}/logs").text == ""
     assert api.get(f"/jobs/{job['id']}/metrics").json()["data"] == []

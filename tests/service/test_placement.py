@@ -1,9 +1,10 @@
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.jobs import worker
+from tests.support.jobs import gpu_worker, worker
 from tuneyard.core.hardware import Gpu
 from tuneyard.core.leases import Lease, Member, Ticket
 from tuneyard.core.runs import Stage
@@ -138,6 +139,65 @@ def test_no_more_is_preempted_while_room_is_on_its_way_and_that_room_is_kept():
     ]
     assert victims(tickets, {"a": 2, "b": 2}) == set()
     assert reasons(tickets, {"a": 2, "b": 2}, preempt=True) == {"j3": "preempting", "j4": "busy"}
+
+
+def test_a_job_takes_a_cpu_only_if_it_asks_for_one_or_its_pool_has_no_gpus():
+    tickets = [ticket(1), ticket(2), ticket(3, device="cpu"), ticket(4, pool="b"), ticket(5, pool="b", device="gpu")]
+    workers = [worker("cpu", 2), gpu_worker("gpu", 8), worker("other", 2, pool="b")]
+    assert placed(tickets, workers) == {
+        "j1": {"gpu": [0]},
+        "j2": {"gpu": [1]},
+        "j3": {"cpu": [0]},
+        "j4": {"other": [0]},
+    }
+    assert "No GPU worker of the pool b" in plan(tickets, workers).waiting["j5"].message
+    assert "No CPU worker" in plan(tickets, workers[1:]).waiting["j3"].message
+
+
+@pytest.mark.parametrize(
+    ("gpu_workers", "gpu_pools", "reason"),
+    [
+        ([gpu_worker("gpu")], (), "busy"),
+        *(
+            ([gpu_worker("gpu", set_aside=SetAside(code=code, message=""))], (), "no_worker")
+            for code in ("silent", "drained")
+        ),
+        ([worker("gpu", 0, set_aside=SetAside(code="no_gpu", message=""))], (), "no_worker"),
+        ([], {"default"}, "no_worker"),
+    ],
+)
+def test_a_job_waits_for_gpus_that_it_cannot_have_now_and_holds_up_no_cpu_job(gpu_workers, gpu_pools, reason):
+    tickets = [ticket(1, on={"gpu": [0]}), ticket(2), ticket(3, device="cpu")]
+    assert reasons(tickets, [worker("cpu"), *gpu_workers], gpu_pools=gpu_pools) == {"j2": reason}
+
+
+def test_a_job_that_has_no_worker_of_its_kind_keeps_no_turn_in_the_quota():
+    tickets = [ticket(1, on={"gpu": [0]}), ticket(2, 2, device="cpu"), ticket(3)]
+    assert reasons(tickets, [gpu_worker("gpu", 4)], quotas={"default": 2}) == {"j2": "quota"}
+
+
+def test_a_job_stays_off_the_machines_that_are_too_small_for_it():
+    small, smaller, large = (
+        gpu_worker("small", host_gib=48),
+        gpu_worker("smaller", host_gib=40),
+        gpu_worker("large", 2, host_gib=400),
+    )
+    needy, other = ticket(2, too_small=(small.machine(1),), priority=1), ticket(3)
+    assert placed([needy, other], [small, smaller, large]) == {"j2": {"large": [0]}, "j3": {"small": [0]}}
+    busy = ticket(1, 2, on={"large": [0, 1]})
+    waiting = plan([busy, needy, other], [small, large]).waiting
+    assert (waiting.keys(), "too little memory" in waiting["j2"].message) == ({"j2"}, True)
+    assert victims([busy, needy, ticket(4, on={"small": [0]})], [small, large]) == {"j1"}
+    alone = plan([needy, other], [small]).waiting
+    assert (alone.keys(), alone["j2"].code, "host memory" in alone["j2"].message) == ({"j2"}, "too_large", True)
+
+
+def test_exports_hold_no_slot_until_they_outnumber_a_workers_slots():
+    def started(exports):
+        exporting = [ticket(number, lease=lease(Stage.EXPORT, {"w": []})) for number in range(exports)]
+        return len(placed([*exporting, ticket(8), ticket(9)], {"w": 2}))
+
+    assert [started(exports) for exports in range(5)] == [2, 2, 2, 1, 0]
 
 
 shapes = st.tuples(st.integers(0, 5), st.integers(1, 2), st.integers(0, 2))

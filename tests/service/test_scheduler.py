@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
-from tests.support.jobs import add, prepared, start, worker
+from tests.support.jobs import add, gpu_worker, prepared, start, worker
 from tuneyard.core import keys
 from tuneyard.core.broker import create_celery
 from tuneyard.core.durable_store import DurableStore
@@ -39,6 +39,29 @@ def test_replicas_give_each_slot_once(store, new_scheduler):
     assert sorted((each.worker, *each.slots) for each in members) == [
         (name, slot) for name in "ab" for slot in range(4)
     ]
+
+
+def test_cpu_workers_leave_a_job_to_gpu_workers_that_are_away(store, new_scheduler, redis_server, monkeypatch):
+    scheduler = new_scheduler()
+
+    def holder():
+        store.workers.announce(worker("cpu"))
+        scheduler.run_round()
+        return (lease := store.get(job_id).lease) and lease.workers
+
+    store.workers.announce(gpu_worker("gpu"))
+    store.workers.withdraw("gpu")
+    job_id = prepared(store)
+    assert holder() is None
+    assert "resources.device" in store.reasons([job_id])[0].message
+    redis_server.flush()
+    assert holder() is None
+    in_two_hours = store.now() + 7200
+    monkeypatch.setattr(keys, "now", lambda _: in_two_hours)
+    store.workers.announce(worker("cpu"))
+    Scheduler(store, create_celery(redis_server.url), Settings(gpu_pools="default")).run_round()
+    assert store.get(job_id).lease is None
+    assert holder() == ["cpu"]
 
 
 def test_a_lost_invitation_is_sent_again(store, new_scheduler, redis_url):

@@ -89,13 +89,13 @@ def host(redis_url, tmp_path, monkeypatch):
     return SimpleNamespace(**vars(Host(record, Settings(), store, storage, lambda: False)), launched=launched)
 
 
-def test_jobs_that_share_a_worker_get_different_gpus(host):
+def test_jobs_that_share_a_worker_get_different_gpus_and_their_exports_none(host):
     for count in (1, 3):
         prepared(host.store, resources={"gpus_per_node": count})
     for ticket, slots in place(host.store.tickets(), [host.record], host.store.now()).placements:
         job = host.store.apply(ticket.job_id, transitions.offer, ticket=ticket, slots=slots, seconds=60)
         attempt.take_up_offer(host, job.id, job.leases_given)
-    assert host.launched == [["GPU-a"], ["GPU-b", "GPU-c", "GPU-d"]]
+    assert host.launched == [["GPU-a"], [], ["GPU-b", "GPU-c", "GPU-d"], []]
 
 
 def test_the_lease_is_renewed_while_the_folder_is_copied(host, monkeypatch):

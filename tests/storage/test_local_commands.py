@@ -14,7 +14,7 @@ from tuneyard.core.runs import Finished
 def train(s3, tmp_path, monkeypatch):
     requests = []
     monkeypatch.setenv("TUNEYARD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(foreground, "run_in_foreground", lambda request: requests.append(request) or Finished())
+    monkeypatch.setattr(foreground, "run_in_foreground", lambda request: requests.append(request) or (Finished(), []))
 
     def train(model, data):
         (spec := tmp_path / "spec.json").write_text(json.dumps({"model": str(model), "data": {"train": str(data)}}))

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from tuneyard.core import transitions
 from tuneyard.core.errors import ErrorCode, Failure
+from tuneyard.core.hardware import Gpu
 from tuneyard.core.jobs import new_id
 from tuneyard.core.runs import Failed, Finished
 from tuneyard.core.spec_parsing import parse_spec
@@ -17,6 +18,11 @@ def failed(code, **more):
 def worker(name, slots=1, **changes):
     fields = {"host": "h", "pid": 1, "version": "0", "gpus": [], "seen_at": datetime.now(UTC)}
     return WorkerRecord(name=name, slots=slots, **fields | changes)
+
+
+def gpu_worker(name, slots=1, *, host_gib=64, model="H100", gpu_gib=80, **changes):
+    gpus = [Gpu(id=f"GPU-{index}", model=model, memory_mib=gpu_gib << 10) for index in range(slots)]
+    return worker(name, slots, gpus=gpus, host_memory_mib=host_gib << 10, **changes)
 
 
 def spec(**changes):

@@ -54,6 +54,10 @@ def describe_progress(activity: str, progress: Progress) -> str:
     return "  ".join(parts)
 
 
+def describe_warning(code: str, message: str) -> str:
+    return printable(f"Warning: {message} [{code}]")
+
+
 def describe_state(job: Job) -> str:
     text = describe_progress(job.status if job.phase in ("waiting", "done") else job.phase, job.progress)
     return printable(f"{text}  {job.waiting.message}" if job.waiting else text)
@@ -63,6 +67,7 @@ def describe_job(job: Job) -> str:
     facts = {
         "status": describe_state(job),
         "error": job.error and f"{job.error.message} [{job.error.code}]",
+        "warnings": "\n".join(f"{each.message} [{each.code}]" for each in job.warnings),
         "model": _model(job),
         "created": _when(job.created_at),
         "ran for": job.running_seconds and f"{duration(job.running_seconds)} ({job.gpu_seconds:,.0f} GPU-seconds)",

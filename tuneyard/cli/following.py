@@ -4,7 +4,7 @@ import time
 
 import click
 
-from tuneyard.cli.display import describe_state
+from tuneyard.cli.display import describe_state, describe_warning
 from tuneyard.cli.progress import RunBar
 from tuneyard.client import Client, Job, UnavailableError
 
@@ -13,10 +13,13 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def follow_job(client: Client, job_id: str) -> Job:
-    last_state, last_line, due_at = None, "", 0.0
+    last_state, last_line, due_at, warned = None, "", 0.0, 0
     try:
         with RunBar() as bar:
             for job in client.watch(job_id):
+                for warning in job.warnings[warned:]:
+                    bar.print_log(f"{describe_warning(warning.code, warning.message)}\n".encode())
+                warned = len(job.warnings)
                 line, state = describe_state(job), (job.status, job.phase, job.waiting)
                 bar.show(line, job.progress)
                 is_news = state != last_state or (line != last_line and time.monotonic() > due_at)

@@ -3,43 +3,49 @@
 import os
 import signal
 import time
+from dataclasses import dataclass, field
 
 import click
 
-from tuneyard.cli.display import describe_progress
+from tuneyard.cli.display import describe_progress, describe_warning
 from tuneyard.cli.progress import RunBar
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, Failure
 from tuneyard.core.hardware import Gpu, Machine, NoGpuError, find_gpus
 from tuneyard.core.launch import RankGroup
-from tuneyard.core.runs import Advanced, Failed, Outcome, RunRequest, Stopped
+from tuneyard.core.runs import Advanced, Failed, Finished, JobWarning, Outcome, RunRequest, Stopped, Warned
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec import Resources
 from tuneyard.core.spec_parsing import SpecError
 from tuneyard.worker.tracking import Tracking
 
 
-def run_in_foreground(request: RunRequest) -> Outcome:
-    """A first Ctrl-C stops with a checkpoint, and a second at once. Out of memory starts again smaller."""
-    resources = request.spec.resources
+def run_in_foreground(request: RunRequest) -> tuple[Outcome, list[JobWarning]]:
+    """A first Ctrl-C stops with a checkpoint, and a second at once. A failure that has a remedy starts again."""
+    resources, settings = request.spec.resources, Settings()
     if resources.nodes > 1:
         raise SpecError.at("resources.nodes", "several nodes need the service; submit the spec, or use 1")
-    settings = Settings()
     gpus = _gpus_for(resources, settings)
-    gpu_ids, machine = [gpu.id for gpu in gpus], Machine.of(gpus, settings.host_memory_mib)
-    interrupts: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: interrupts.append(received))
-    deadline = time.monotonic() + 60 * (resources.time_limit_minutes or float("inf"))
+    machines, device = [Machine.of(gpus, settings.host_memory_mib)], "cuda" if gpus else "cpu"
     request = request.model_copy(
-        update={"device": "cuda" if gpu_ids else "cpu", "machines": [machine], "stall_seconds": settings.stall_seconds}
+        update={"device": device, "machines": machines, "stall_seconds": settings.stall_seconds}
     )
-    while isinstance(outcome := _run(request, gpu_ids, interrupts, deadline), Failed) and outcome.smaller:
-        request = request.model_copy(update={"spec": request.spec.model_copy(update={"resources": outcome.smaller})})
-    if isinstance(outcome, Stopped) and not interrupts and time.monotonic() >= deadline:
+    run = _Run(settings.stop_grace_seconds, time.monotonic() + 60 * (resources.time_limit_minutes or float("inf")))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, run.interrupt)
+
+    while isinstance(outcome := run.stage(request, gpus), Failed) and outcome.has_remedy(request.avoid):
+        spec = request.spec.model_copy(update={"resources": outcome.smaller or request.spec.resources})
+        avoid = [*request.avoid, outcome.avoid] if outcome.avoid else request.avoid
+        request = request.model_copy(update={"spec": spec, "avoid": avoid})
+    if isinstance(outcome, Finished) and outcome.summary is None:
+        outcome = Stopped() if run.should_stop else run.stage(request.to_export(), [])
+    if isinstance(outcome, Stopped) and run.should_stop and not run.interrupts:
         message = f"The run has had its {resources.time_limit_minutes:g} minutes. Run the same command to go on."
-        return Failed(failure=Failure(code=ErrorCode.TIME_LIMIT_REACHED, message=message))
-    return outcome
+        outcome = Failed(failure=Failure(code=ErrorCode.TIME_LIMIT_REACHED, message=message))
+    for warning in run.warnings:
+        click.echo(describe_warning(warning.code, warning.message), err=True)
+    return outcome, run.warnings
 
 
 def _gpus_for(resources: Resources, settings: Settings) -> list[Gpu]:
@@ -52,23 +58,38 @@ def _gpus_for(resources: Resources, settings: Settings) -> list[Gpu]:
     return gpus[: resources.gpus_per_node]
 
 
-def _run(request: RunRequest, gpu_ids: list[str], interrupts: list[int], deadline: float) -> Outcome:
-    """Show the log as it grows."""
-    grace = Settings().stop_grace_seconds
-    with (
-        (request.output / runs.LOG).open("ab+") as log,
-        RankGroup(request, os.environ, gpu_ids) as ranks,
-        Tracking(None, request.output),
-        RunBar() as bar,
-    ):
-        while ranks.running:
-            if interrupts or time.monotonic() >= deadline:
-                ranks.stop(0 if len(interrupts) > 1 else grace)
-            for update in ranks.poll(0.1):
-                if isinstance(update, Advanced):
-                    bar.show(describe_progress(update.phase, update.progress), update.progress)
-            bar.print_log(log.read())
-        outcome = ranks.outcome()
-        if isinstance(outcome, Failed) and outcome.smaller:
-            bar.print_log(log.read())
-        return outcome
+@dataclass
+class _Run:
+    grace_seconds: float
+    deadline: float
+    interrupts: int = 0
+    warnings: list[JobWarning] = field(default_factory=list)
+
+    def interrupt(self, *_: object) -> None:
+        self.interrupts += 1
+
+    @property
+    def should_stop(self) -> bool:
+        return self.interrupts > 0 or time.monotonic() >= self.deadline
+
+    def stage(self, request: RunRequest, gpus: list[Gpu]) -> Outcome:
+        """Show the log as it grows."""
+        with (
+            (request.output / runs.LOG).open("ab+") as log,
+            RankGroup(request, os.environ, [gpu.id for gpu in gpus]) as ranks,
+            Tracking(None, request.output),
+            RunBar() as bar,
+        ):
+            while ranks.running:
+                if self.should_stop:
+                    ranks.stop(0 if self.interrupts > 1 else self.grace_seconds)
+                for update in ranks.poll(0.1):
+                    if isinstance(update, Advanced):
+                        bar.show(describe_progress(update.phase, update.progress), update.progress)
+                    elif isinstance(update, Warned) and (warning := update.warning.to_show()).is_news(self.warnings):
+                        self.warnings.append(warning)
+                bar.print_log(log.read())
+            outcome = ranks.outcome()
+            if isinstance(outcome, Failed) and outcome.has_remedy(request.avoid):
+                bar.print_log(log.read())
+            return outcome

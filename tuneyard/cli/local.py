@@ -51,18 +51,18 @@ def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bo
     if not (output / runs.RESOLVED_SPEC).exists():
         _require_unused(output, runs.MODEL, runs.ADAPTER, runs.CHECKPOINTS, runs.METRICS, runs.SAMPLES, runs.SUMMARY)
     with exclusive(output, "tuneyard train"):
-        outcome = run_in_foreground(request)
+        outcome, warnings = run_in_foreground(request)
     if isinstance(outcome, runs.Stopped):
         click.echo("Stopped. Run the same command to go on.", err=True)
         raise SystemExit(exits.INTERRUPTED)
     if isinstance(outcome, runs.Failed):
         click.echo(printable_lines(f"Error: {outcome.failure.message} [{outcome.failure.code}]"), err=True)
         if as_json:
-            print_json({"status": "failed", "error": outcome.failure, "summary": None})
+            print_json({"status": "failed", "error": outcome.failure, "warnings": warnings, "summary": None})
         raise SystemExit(exits.FAILED)
     click.echo(f"The model is in {output / runs.MODEL}", err=as_json)
     if as_json:
-        print_json({"status": "succeeded", "error": None, "summary": outcome.summary})
+        print_json({"status": "succeeded", "error": None, "warnings": warnings, "summary": outcome.summary})
 
 
 def _complete_gpu(_context: click.Context, _option: click.Parameter, begun: str) -> list[str]:

@@ -20,7 +20,7 @@ import httpx
 from redis import RedisError
 
 from tuneyard.cli.locking import exclusive
-from tuneyard.core.hardware import visible_gpus
+from tuneyard.core.hardware import NoGpuError, find_gpus
 from tuneyard.core.settings import Settings
 from tuneyard.core.store import JobStore
 
@@ -89,7 +89,7 @@ class _Stack:
 
 def run_stack(settings: Settings, home: Path, port: int, workers: int) -> None:
     _require_free(port)
-    shares = _gpu_shares(workers)
+    shares = _gpu_shares(settings, workers) if workers else []
     url = f"http://127.0.0.1:{port}"
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(exclusive(home, "tuneyard up"))
@@ -143,8 +143,11 @@ def _require_redis(store: JobStore) -> None:
         raise click.ClickException(f"Redis at TUNEYARD_REDIS_URL does not answer: {error}") from error
 
 
-def _gpu_shares(workers: int) -> list[dict[str, str]]:
-    gpus = [gpu.id for gpu in visible_gpus()]
+def _gpu_shares(settings: Settings, workers: int) -> list[dict[str, str]]:
+    try:
+        gpus = [gpu.id for gpu in find_gpus(settings.device)]
+    except NoGpuError as error:
+        raise click.ClickException(f"{error} To train on the CPU, set TUNEYARD_DEVICE=cpu.") from error
     if 0 < len(gpus) < workers:
         raise click.ClickException(f"there are {len(gpus)} GPUs for {workers} workers; lower --workers")
     return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[index::workers])} for index in range(workers)]

@@ -4,7 +4,7 @@
 
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from tuneyard.client._errors import ClientError
 from tuneyard.core import jobs, workers
@@ -20,6 +20,7 @@ class Reason(BaseModel):
 class Job(jobs.Job):
     phase: str
     error: Reason | None = None
+    warnings: list[Reason] = Field(default=[])
     waiting: Reason | None = None
     reduced_resources: dict[str, Any] | None = None
     spec: dict[str, Any]

@@ -18,16 +18,15 @@ _BECAUSE = {
 
 def conclude(job: JobRecord, now: float, lease: Lease) -> Happened:
     outcome, (culprit, failed) = lease.members[0].outcome, _cause(lease)
-    if isinstance(outcome, Finished) and lease.stage is Stage.TRAIN:
+    if isinstance(outcome, Finished) and lease.stage is not Stage.PREPARE:
         job.summary = outcome.summary
         return _end(job, now, Status.SUCCEEDED, "The model is exported and has passed its reload check.")
     if job.cancel_requested:
         return cancelled(job, now)
     if isinstance(outcome, Finished):
-        job.prepared, job.crashes_in_a_row, job.suspects = True, 0, []
-    if failed is not None and failed.smaller is not None:
-        job.reduced_resources = failed.smaller
-    elif failed is not None and not failed.failure.code.retryable:
+        job.prepared, job.crashes_in_a_row, job.suspects, job.too_small = True, 0, [], outcome.too_small
+    is_remedied = failed is not None and _remedy(job, failed)
+    if failed is not None and not is_remedied and not failed.failure.code.retryable:
         return _fail(job, now, failed.failure)
     if lease.stop is StopReason.TIME_LIMIT:
         message = (
@@ -39,19 +38,31 @@ def conclude(job: JobRecord, now: float, lease: Lease) -> Happened:
         return paused(job)
 
     requeue(job)
-    ended = f"Attempt {job.attempt}" if lease.stage is Stage.TRAIN else "Preparation"
+    ended = "Preparation" if lease.stage is Stage.PREPARE else f"Attempt {job.attempt}"
     if isinstance(outcome, Finished):
         return Happened(EventType.PREPARED, "The data is ready.")
     # Ranks that are stopping die in many ways, and none of them is the job's fault.
-    if failed is None or (lease.stop is not None and failed.smaller is None):
+    if failed is None or (lease.stop is not None and not is_remedied):
         reason = lease.stop or StopReason.DRAIN
         return Happened(EventType.REQUEUED, f"{ended} stopped because {_BECAUSE[lease.stop]}.", reason)
     failure = failed.failure
-    if failed.smaller is None:
+    if not is_remedied:
         _count_crash(job, now, failure.code, culprit)
         if job.crashes_in_a_row >= job.spec.max_attempts:
             return _fail(job, now, failure)
     return Happened(EventType.REQUEUED, f"{ended} ended with {failure.code}: {failure.message}", failure.code)
+
+
+def _remedy(job: JobRecord, failed: Failed) -> bool:
+    """Change how the next attempt runs, if the failure names a way that is yet untried."""
+    if not failed.has_remedy(job.avoid):
+        return False
+    job.reduced_resources = failed.smaller or job.reduced_resources
+    if failed.avoid is not None:
+        job.avoid.append(failed.avoid)
+    if failed.too_small is not None:
+        job.too_small, job.reduced_resources = [*job.too_small, failed.too_small], None
+    return True
 
 
 def _cause(lease: Lease) -> tuple[str, Failed | None]:

@@ -36,6 +36,15 @@ class Machine(BaseModel):
             return cls(gpu=gpu.model, gpu_memory_mib=gpu.memory_mib, host_memory_mib=host_memory_mib)
         return cls(gpu=None, gpu_memory_mib=None, host_memory_mib=host_memory_mib)
 
+    def is_within(self, other: "Machine") -> bool:
+        """Whether all that is too large for `other` is too large for this one."""
+        return self.gpu == other.gpu and not self.has_more_than(other)
+
+    def has_more_than(self, other: "Machine", factor: float = 1) -> bool:
+        """Of either kind of memory."""
+        more_on_gpu = (self.gpu_memory_mib or 0) > factor * (other.gpu_memory_mib or 0)
+        return more_on_gpu or self.host_memory_mib > factor * other.host_memory_mib
+
 
 def host_memory_mib(root: Path = Path("/")) -> int:
     """The least of the machine's memory and the limits of this process's control groups, of either version."""

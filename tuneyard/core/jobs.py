@@ -4,14 +4,15 @@ import re
 import secrets
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from tuneyard.core.errors import Failure
+from tuneyard.core.hardware import Machine
 from tuneyard.core.leases import Lease, StopReason, Ticket
 from tuneyard.core.projects import DEFAULT_PROJECT
-from tuneyard.core.runs import Phase, Progress, Stage, Summary
+from tuneyard.core.runs import FastPath, JobWarning, Phase, Progress, Stage, Summary
 from tuneyard.core.spec import Resources, Spec
 
 
@@ -71,6 +72,7 @@ class Job(BaseModel):
     attempt: int = Field(default=0, description="Counts from 1; 0 until training first starts.")
     progress: Progress = Progress()
     error: Failure | None = None
+    warnings: list[JobWarning] = Field(default=[], description="What it went on in spite of, over all its attempts.")
     waiting: Waiting | None = Field(default=None, description="Why a queued job has no worker.")
     cancel_requested: bool = False
     pause_requested: bool = False
@@ -94,6 +96,7 @@ class EventType(StrEnum):
     PREPARED = "prepared"
     STARTED = "started"
     CHECKPOINTED = "checkpointed"
+    WARNED = "warned"
     REQUEUED = "requeued"
     RESTORED = "restored"
     CHECKPOINTS_EXPIRED = "checkpoints_expired"
@@ -112,7 +115,7 @@ class JobEvent(BaseModel):
 
     type: EventType
     message: str
-    reason: str | None = Field(default=None, description="Why an attempt ends: an error code, or a reason to stop.")
+    reason: str | None = Field(default=None, description="An error's or a warning's code, or a reason to stop.")
     time: datetime
     status: Status
     attempt: int
@@ -127,7 +130,8 @@ class Happened(NamedTuple):
 
 
 class JobRecord(Job):
-    format_version: Literal[1] = 1
+    # Version 1 lacks only fields whose defaults are right for it.
+    format_version: Annotated[Literal[2], BeforeValidator(lambda version: 2 if version == 1 else version)] = 2
     sequence: int
     # Counts the changes, so that the newer of two copies can be told.
     revision: int = 1
@@ -139,6 +143,9 @@ class JobRecord(Job):
     crashes_in_a_row: int = 0
     # The worker of each crash since the job last got further.
     suspects: list[str] = []
+    # The machines on which no plan fits its resources, and the fast paths that have failed.
+    too_small: list[Machine] = []
+    avoid: list[FastPath] = []
     not_before: float = 0
     requeued_at: float | None = None
     # The attempt's folder that stands for the job. Only the holder of the lease can move it.
@@ -188,6 +195,8 @@ class JobRecord(Job):
             lease=self.lease,
             project=self.project,
             queued_at=self.queued_at,
+            device=resources.device,
+            too_small=tuple(self.too_small),
         )
 
 

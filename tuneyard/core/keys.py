@@ -13,6 +13,8 @@ WORKERS = "tuneyard:workers"
 MISSED_OFFERS = "tuneyard:missed-offers"
 CRASHING = "tuneyard:crashing"
 DRAINS = "tuneyard:drains"
+# By the time until which each counts as one.
+GPU_POOLS = "tuneyard:gpu-pools"
 
 # Changes and deletions that storage is yet to learn of, by their time.
 UNSAVED = "tuneyard:unsaved"

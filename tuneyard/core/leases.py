@@ -3,13 +3,16 @@
 These are slotted dataclasses because every round reads thousands: as models they took twice as long.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
 
 from pydantic import TypeAdapter
 
+from tuneyard.core.hardware import Machine
 from tuneyard.core.projects import DEFAULT_PROJECT
 from tuneyard.core.runs import Failed, Outcome, Rendezvous, Stage
+from tuneyard.core.spec.resources import Device
 
 
 class StopReason(StrEnum):
@@ -36,7 +39,10 @@ class Member:
 
 @dataclass(slots=True)
 class Lease:
-    """The right of some workers, one per node, to run a stage together. The first leads, and alone publishes."""
+    """The right of some workers, one per node, to run a stage together. The first leads, and alone publishes.
+
+    A lease to train ends as one to export, in which the leader has no slots and the others only leave.
+    """
 
     token: int
     stage: Stage
@@ -65,7 +71,8 @@ class Lease:
     @property
     def is_broken(self) -> bool:
         """Whether the ranks that are left can only wait for ever."""
-        return self.members[0].outcome is not None or any(isinstance(each.outcome, Failed) for each in self.members)
+        has_lost_a_peer = any(isinstance(each.outcome, Failed) for each in self.members)
+        return self.members[0].outcome is not None or (has_lost_a_peer and self.stage is not Stage.EXPORT)
 
     @property
     def workers(self) -> list[str]:
@@ -90,10 +97,22 @@ class Ticket:
     lease: Lease | None
     project: str = DEFAULT_PROJECT
     queued_at: float = 0
+    device: Device = "auto"
+    too_small: tuple[Machine, ...] = ()
 
     @property
     def total_slots(self) -> int:
         return self.slots * self.nodes
+
+    @property
+    def slots_wanted(self) -> int:
+        return self.lease.slots_held if self.lease else self.total_slots
+
+    def needs_gpus(self, gpu_pools: Container[str]) -> bool:
+        return self.device == "gpu" or (self.device == "auto" and self.pool in gpu_pools)
+
+    def rules_out(self, machine: Machine | None) -> bool:
+        return machine is not None and any(machine.is_within(each) for each in self.too_small)
 
 
 TICKET = TypeAdapter(Ticket)

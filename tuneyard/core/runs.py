@@ -1,6 +1,7 @@
 """What passes between the trainer and whoever starts it: a request in, events and files out."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from tuneyard.core.errors import Failure
 from tuneyard.core.hardware import Machine
+from tuneyard.core.redaction import Redactor
 from tuneyard.core.settings import DEFAULT_STALL_SECONDS, CacheSettings
 from tuneyard.core.spec import Resources, Spec
 
@@ -39,6 +41,9 @@ PULSE_FD = "TUNEYARD_PULSE_FD"
 LISTENER_FD = "TUNEYARD_LISTENER_FD"
 # For a run of several nodes, its `Rendezvous` as JSON.
 RENDEZVOUS = "TUNEYARD_RENDEZVOUS"
+
+_MOST_WARNINGS_OF_A_CODE = 5
+_LONGEST_WARNING = 1000
 
 
 def checkpoint_folder(output: Path, step: int) -> Path:
@@ -108,6 +113,10 @@ class RunRequest(BaseModel):
     # Otherwise each node's `output` is its own copy of what the run began with, and only node 0's is kept.
     shares_output: bool = True
 
+    def to_export(self) -> "RunRequest":
+        """What follows training, on node 0: one process, with no GPU."""
+        return self.model_copy(update={"stage": Stage.EXPORT, "device": "cpu", "machines": [], "rendezvous": None})
+
     @property
     def log(self) -> str:
         """Appends from several machines to one file can overwrite each other, so each node has its own."""
@@ -161,6 +170,14 @@ class JobWarning(BaseModel):
 
     code: WarningCode
     message: str
+
+    def to_show(self) -> "JobWarning":
+        """It may quote an exception, of any length and with any of this process's secrets."""
+        return JobWarning(code=self.code, message=Redactor(os.environ).clean(self.message)[:_LONGEST_WARNING])
+
+    def is_news(self, known: Sequence["JobWarning"]) -> bool:
+        """Each rank may word one trouble in its own way, and that must not crowd out another."""
+        return self not in known and sum(each.code is self.code for each in known) < _MOST_WARNINGS_OF_A_CODE
 
 
 class Summary(BaseModel):
@@ -219,10 +236,12 @@ class Failed(BaseModel):
     smaller: Resources | None = None
     # After a kernel's failure, the fast path to start again without.
     avoid: FastPath | None = None
+    # Set by a worker on which the run cannot be made to fit, if the pool has a larger kind.
+    too_small: Machine | None = None
 
     def has_remedy(self, avoided: Collection[FastPath]) -> bool:
         """Whether the run is to start again at once, in a way that it has not tried."""
-        return self.smaller is not None or (self.avoid is not None and self.avoid not in avoided)
+        return bool(self.smaller or self.too_small or (self.avoid and self.avoid not in avoided))
 
 
 Update = Advanced | Checkpointed | Warned

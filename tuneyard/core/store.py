@@ -71,8 +71,9 @@ def _indices(job: JobRecord, status: Status | None) -> list[str]:
     return [keys.index(status, model, project) for model in models for project in (None, job.project)]
 
 
-def _holders(job: JobRecord) -> int:
-    return len(job.lease.present) if job.lease else 0
+def _holdings(job: JobRecord) -> int:
+    """Falls whenever a worker or a slot is let go."""
+    return len(job.lease.present) + job.lease.slots_held if job.lease else 0
 
 
 class JobStore:
@@ -149,11 +150,11 @@ class JobStore:
             job, now = self._find(pipe, job_id) or self._miss(job_id), keys.now(pipe)
             if placements is not None and int(pipe.get(keys.PLACEMENTS) or 0) != placements:
                 raise PlacementRaceError
-            status, output, holders = job.status, job.output, _holders(job)
+            status, output, holdings = job.status, job.output, _holdings(job)
             happened = transition(job, now, **arguments)
             if job.status is Status.QUEUED and status is not Status.QUEUED:
                 job.requeued_at = now
-            has_freed = _holders(job) < holders
+            has_freed = _holdings(job) < holdings
             is_major = (
                 has_freed or job.output != output or (happened is not None and happened.type not in _MINOR_EVENTS)
             )

@@ -10,7 +10,7 @@ from tuneyard.core import endings
 from tuneyard.core.errors import ErrorCode, Failure
 from tuneyard.core.jobs import EventType, Happened, JobRecord, Status
 from tuneyard.core.leases import Lease, Member, StopReason, Ticket
-from tuneyard.core.runs import Advanced, Failed, Outcome, Phase, Rendezvous, Stage
+from tuneyard.core.runs import Advanced, Failed, JobWarning, Outcome, Phase, Rendezvous, Stage
 from tuneyard.core.spec import Resources
 
 
@@ -68,7 +68,7 @@ def renew(
     lease.advances += has_advanced
     if not lease.has_started:
         return None
-    if lease.stage is Stage.TRAIN:
+    if lease.stage is not Stage.PREPARE:
         _clock(job, lease, now)
         limit = job.spec.resources.time_limit_minutes
         if limit is not None and job.running_seconds >= 60 * limit and lease.stop is not StopReason.TIME_LIMIT:
@@ -90,14 +90,14 @@ def publish(
     checkpoint_step: int | None = None,
 ) -> Happened | None:
     """The leader's news: the attempt's folder, where its ranks meet, and how far they are."""
-    lease, member = _held(job, token, worker)
-    if not lease.has_started or member is not lease.members[0]:
-        raise ConflictError(f"{worker} does not lead an attempt of {job.id}.")
+    lease = _led(job, token, worker)
     job.output, lease.rendezvous = output or job.output, rendezvous or lease.rendezvous
     if advanced is not None:
         # A training attempt looks its data up again; to the user that is part of loading, and resets nothing.
         if lease.stage is Stage.TRAIN and advanced.phase is Phase.PREPARING:
             job.phase = Phase.LOADING
+        elif lease.stage is not Stage.TRAIN and job.attempt:  # The steps and the loss stay as training left them.
+            job.progress = job.progress.model_copy(update={"phase_fraction": advanced.progress.phase_fraction})
         else:
             job.phase, job.progress = advanced.phase, advanced.progress
     if checkpoint_step is None or checkpoint_step == job.checkpoint_step:
@@ -109,12 +109,30 @@ def publish(
     return Happened(EventType.CHECKPOINTED, f"Saved a checkpoint at step {checkpoint_step}.")
 
 
+def warn(job: JobRecord, now: float, *, token: int, worker: str, warning: JobWarning) -> Happened | None:
+    """From any node."""
+    _held(job, token, worker)
+    if not warning.is_news(job.warnings):
+        return None
+    job.warnings.append(warning)
+    return Happened(EventType.WARNED, warning.message, warning.code)
+
+
+def begin_export(job: JobRecord, now: float, *, token: int, worker: str) -> None:
+    """Training is done and the leader's ranks are gone, so it gives up its slots."""
+    lease = _led(job, token, worker)
+    _clock(job, lease, now)
+    lease.stage, lease.members[0].slots, job.phase = Stage.EXPORT, [], Phase.EXPORTING
+    if lease.stop is StopReason.PREEMPTION:  # The slots were all that it was after.
+        lease.stop = StopReason.PAUSE if job.pause_requested else None
+
+
 def release(job: JobRecord, now: float, *, token: int, worker: str, outcome: Outcome) -> Happened | None:
     """Give up a part in the lease, once its ranks are gone. The stage ends with its last part."""
     lease, member = _held(job, token, worker)
     if not lease.has_started:
         return _withdraw(job, f"{worker} gave the offer back.")
-    if lease.stage is Stage.TRAIN:
+    if lease.stage is not Stage.PREPARE:
         _clock(job, lease, now)
     return _leave(job, now, lease, member, outcome)
 
@@ -132,8 +150,8 @@ def expire(job: JobRecord, now: float, *, token: int, worker: str) -> Happened |
 def preempt(job: JobRecord, now: float, *, token: int, in_favour_of: str | None) -> Happened:
     """`in_favour_of` is None for a job of another project, which this one's users may not know of."""
     lease = job.lease
-    if lease is None or lease.token != token or job.stop_reason is not None:
-        raise ConflictError(f"{job.id} is not running, or is already stopping.")
+    if lease is None or lease.token != token or lease.stop is not None or lease.stage is Stage.EXPORT:
+        raise ConflictError(f"{job.id} is not training, or is already stopping.")
     message = f"{in_favour_of or 'A job of another project'} has a higher priority."
     return _ask_to_stop(lease, StopReason.PREEMPTION, message) if lease.has_started else _withdraw(job, message)
 
@@ -172,18 +190,28 @@ def pause(job: JobRecord, now: float) -> Happened | None:
     return Happened(EventType.PAUSE_REQUESTED, "Asked the worker to save a checkpoint and stop.", StopReason.PAUSE)
 
 
-def resume(job: JobRecord, now: float, *, resources: Resources | None = None, priority: int | None = None) -> Happened:
+def resume(
+    job: JobRecord,
+    now: float,
+    *,
+    resources: Resources | None = None,
+    priority: int | None = None,
+    on_gpus: bool = False,
+) -> Happened:
+    """Where its memory is in question, a job is prepared again before it takes a GPU."""
     if job.status not in (Status.PAUSED, Status.FAILED, Status.CANCELLED):
         is_stopping = job.stop_reason in (StopReason.PAUSE, StopReason.CANCEL)
         advice = "Wait until it has stopped." if is_stopping else "Only a paused, failed or cancelled job can resume."
         raise ConflictError(f"{job.id} is {job.status}. {advice}")
     if job.status.has_ended:
         job.running_seconds = 0
+    if resources is not None or (job.error and job.error.code is ErrorCode.OUT_OF_MEMORY):
+        job.prepared, job.too_small = job.prepared and not (on_gpus or job.too_small), []
     if resources is not None:
         job.spec, job.reduced_resources = job.spec.model_copy(update={"resources": resources}), None
     job.cancel_requested = job.pause_requested = False
     job.error = job.ended_at = None
-    job.crashes_in_a_row, job.not_before = 0, 0
+    job.crashes_in_a_row, job.not_before, job.avoid = 0, 0, []
     endings.requeue(job)
     message = "Resumed." if resources is None else "Resumed, with other resources."
     if priority not in (None, job.spec.priority):
@@ -212,6 +240,13 @@ def _held(job: JobRecord, token: int, worker: str) -> tuple[Lease, Member]:
     if member.claim is None:
         raise StaleLeaseError(f"{worker} has not claimed {job.id}.")
     return lease, member
+
+
+def _led(job: JobRecord, token: int, worker: str) -> Lease:
+    lease, member = _held(job, token, worker)
+    if not lease.has_started or member is not lease.members[0]:
+        raise ConflictError(f"{worker} does not lead an attempt of {job.id}.")
+    return lease
 
 
 def _clock(job: JobRecord, lease: Lease, now: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from tuneyard.core import keys
-from tuneyard.core.hardware import Gpu
+from tuneyard.core.hardware import Gpu, Machine
 from tuneyard.core.leases import Ticket
 from tuneyard.core.spec.resources import DEFAULT_POOL
 
@@ -17,6 +17,8 @@ _MISSED_OFFERS_LIMIT = 2
 _CRASHED_JOBS_LIMIT = 3
 _CRASH_MEMORY_SECONDS = 3600
 _FORGET_SECONDS = 600
+# Long enough for a pool's last GPU worker to be upgraded, or for its machine to be replaced.
+_GPU_POOL_SECONDS = 3600
 
 _SET_IF_KNOWN = (
     "if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 0 then return 0 end "
@@ -27,6 +29,7 @@ _SET_IF_KNOWN = (
 class SetAsideCode(StrEnum):
     SILENT = "silent"
     NOT_CONSUMING = "not_consuming"
+    NO_GPU = "no_gpu"
     SELF_TEST_FAILED = "self_test_failed"
     CRASHES_JOBS = "crashes_jobs"
     DRAINED = "drained"
@@ -53,14 +56,25 @@ class WorkerRecord(BaseModel):
     address: str = Field(default="127.0.0.1", description="Where the other nodes of a job reach it.")
     gpus: list[Gpu]
     slots: int = Field(description="One per GPU, or the CPU slots of a machine without any. A rank takes one.")
+    host_memory_mib: int | None = Field(default=None, description="Its machine's memory, or its container's limit.")
     seen_at: datetime
     set_aside: SetAside | None = Field(default=None, description="Why it is offered no jobs.")
     drain: Drain | None = Field(default=None, description="If it is drained, what becomes of the jobs that it has.")
 
+    @property
+    def is_for_gpus(self) -> bool:
+        return bool(self.gpus) or (self.set_aside is not None and self.set_aside.code is SetAsideCode.NO_GPU)
+
+    def machine(self, slots: int) -> Machine | None:
+        """What a job of that many slots has here: host memory by its share of the GPUs, or on a CPU all of it."""
+        if self.host_memory_mib is None:
+            return None
+        return Machine.of(self.gpus, self.host_memory_mib * slots // self.slots if self.gpus else self.host_memory_mib)
+
 
 class Worker(WorkerRecord):
     free_slots: int
-    jobs: list[str] = Field(description="The jobs that it is preparing or training.")
+    jobs: list[str] = Field(description="The jobs that it is preparing, training or exporting.")
 
 
 def slots_in_use(tickets: Iterable[Ticket]) -> defaultdict[str, dict[str, int]]:
@@ -98,15 +112,29 @@ def _parse_drain(stored: str | None) -> Drain | None:
 class Registry:
     def __init__(self, client: Any) -> None:
         self._redis = client
+        self._gpu_pools: dict[str, float] = {}
 
     def announce(self, worker: WorkerRecord) -> Drain | None:
         """Returns its drain. A worker that keeps that in its record stays drained if Redis loses its data."""
         if worker.drain is not None and not self._redis.hexists(keys.WORKERS, worker.name):
             self._redis.hset(keys.DRAINS, worker.name, worker.drain.value)
+        if worker.is_for_gpus:
+            self.note_gpu_pool(worker.pool)
         seen = worker.model_copy(update={"seen_at": datetime.fromtimestamp(keys.now(self._redis), UTC)})
         if self._redis.hset(keys.WORKERS, worker.name, seen.model_dump_json()):
             keys.wake(self._redis)
         return _parse_drain(self._redis.hget(keys.DRAINS, worker.name))
+
+    def note_gpu_pool(self, pool: str) -> None:
+        self._redis.zadd(keys.GPU_POOLS, {pool: keys.now(self._redis) + _GPU_POOL_SECONDS})
+
+    def gpu_pools(self, declared: Iterable[str]) -> set[str]:
+        """The pools that the operator has `declared` to be, and those that have had a GPU worker lately."""
+        now = keys.now(self._redis)
+        # Also kept here: after Redis has lost its data, a CPU worker may be the first to announce itself.
+        known = self._gpu_pools | dict(self._redis.zrangebyscore(keys.GPU_POOLS, now, "+inf", withscores=True))
+        self._gpu_pools = {pool: until for pool, until in known.items() if until >= now}
+        return {*declared, *self._gpu_pools}
 
     def drain(self, name: str, drain: Drain | None) -> bool:
         """None undoes a drain. False if there is no such worker."""
