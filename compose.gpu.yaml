@@ -7,7 +7,7 @@ services:
       args: [FLASH_ATTN_CUDA_ARCHS, MAX_JOBS]
     environment:
       # If it finds no GPU, it must not quietly train on the CPU.
-      TUNEYARD_CPU_SLOTS: "0"
+      TUNEYARD_DEVICE: gpu
     ulimits: {memlock: -1}
     deploy:
       resources:

@@ -66,10 +66,11 @@ services:
     environment:
       TUNEYARD_REDIS_URL: *redis-url
       TUNEYARD_STOP_GRACE_SECONDS: "600"
+      TUNEYARD_COMPILE_CACHE: /data/compiled
     # The trainer's time for a last checkpoint, and as long again to upload it if storage is a bucket.
     stop_grace_period: 20m
     shm_size: 8g
-    volumes: ["storage:/data/storage", "models:/data/models", "cache:/data/cache"]
+    volumes: ["storage:/data/storage", "models:/data/models", "cache:/data/cache", "compiled:/data/compiled"]
 
 networks:
   store: {internal: true}
@@ -79,3 +80,4 @@ volumes:
   storage:
   models:
   cache:
+  compiled: # Never on a network file system.

@@ -8,7 +8,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp tuneyard \
-    && install -d -o tuneyard -g tuneyard /data /data/storage /data/cache /data/models \
+    && install -d -o tuneyard -g tuneyard /data /data/storage /data/cache /data/compiled /data/models \
     && python3 -m venv /opt/venv
 # USER is for a platform that chooses its own uid, which has no name; torch asks for one.
 ENV PATH=/opt/venv/bin:$PATH \
@@ -70,6 +70,10 @@ USER 10001:10001
 
 
 FROM worker AS cuda
+# NCCL looks for these at run time. Without them it passes over InfiniBand and RoCE, and nodes talk over TCP.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \
+    && rm -rf /var/lib/apt/lists/*
 # PyPI's torch brings CUDA's libraries, and pins `cuda-toolkit`, whose compiler is thus of the very same release.
 # DeepSpeed requires that compiler, and flash-attn is built with it. The linker looks for an unversioned libcudart.
 ENV CUDA_HOME=/opt/venv/lib/python3.11/site-packages/nvidia/cu13
@@ -78,6 +82,7 @@ RUN pip install --requirement /opt/lists/torch.txt "cuda-toolkit[nvcc,cccl]" \
 # /usr/local/nvidia is where some clusters mount the driver. `utility` brings nvidia-smi, by which GPUs are found.
 ENV PATH=$PATH:$CUDA_HOME/bin:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    TUNEYARD_DEVICE=gpu \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0"

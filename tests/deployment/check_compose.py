@@ -43,6 +43,17 @@ def test_one_line_gives_the_worker_gpus(project):
     assert (port["host_ip"], port["published"]) == ("0.0.0.0", "80")
 
 
+def test_machines_with_rdma_share_a_redis_and_give_workers_their_adapters(project):
+    with (project / ".env").open("a") as file:
+        file.write("COMPOSE_FILE=compose.yaml:compose.gpu.yaml:compose.rdma.yaml\nTUNEYARD_REDIS_URL=redis://shared\n")
+    services = compose_services(project)
+    urls = {name: each["environment"]["TUNEYARD_REDIS_URL"] for name, each in services.items()}
+    assert urls == {"api": "redis://shared", "worker": "redis://shared"}
+    worker = services["worker"]
+    assert [device["source"] for device in worker["devices"]] == ["/dev/infiniband"]
+    assert (worker["network_mode"], "networks" in worker, worker["ulimits"]) == ("host", False, {"memlock": -1})
+
+
 def test_the_alerts_fire_when_they_should(tmp_path):
     run(TOOLS / "promtool", "test", "rules", ROOT / "tests/deployment/alerts.promtool.yaml")
     folder = shutil.copytree(ROOT / "monitoring", tmp_path / "monitoring")

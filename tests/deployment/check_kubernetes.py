@@ -210,6 +210,25 @@ def test_a_removed_worker_has_time_for_its_checkpoint(objects):
     assert grace >= 2 * int(settings["TUNEYARD_STOP_GRACE_SECONDS"])
 
 
+def test_the_components_reach_the_gpu_workers_alone(kubectl, tmp_path):
+    overlay = edited(tmp_path, "overlays/gpu/kustomization.yaml", "# - ../../components", "- ../../components")
+    assert try_out(kubectl, overlay).stderr == ""
+    specs = {name: pod["spec"] for name, pod in pods(render(overlay)).items()}
+    assert {name: spec["runtimeClassName"] for name, spec in specs.items() if "runtimeClassName" in spec} == {
+        "worker": "nvidia"
+    }
+    assert [name for name, spec in specs.items() if "rdma/" in str(spec)] == ["worker"]
+    assert specs["worker"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+
+
+def test_each_pod_compiles_on_its_own_disk(objects):
+    spec = pods(objects)["worker"]["spec"]
+    (container,) = spec["containers"]
+    (folder,) = (each["value"] for each in container["env"] if each["name"] == "TUNEYARD_COMPILE_CACHE")
+    (mount,) = (each["name"] for each in container["volumeMounts"] if folder.startswith(f"{each['mountPath']}/"))
+    assert {"name": mount, "emptyDir": {}} in spec["volumes"]
+
+
 def test_the_autoscaler_learns_the_size_of_a_worker(tmp_path):
     objects = render(edited(tmp_path, "overlays/gpu/worker.yaml", 'gpu: "1"', 'gpu: "8"'))
     (trigger,) = objects["ScaledObject", "worker"]["spec"]["triggers"]

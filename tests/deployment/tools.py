@@ -23,8 +23,8 @@ def run(*command, **options):
 
 def compose_project(folder):
     """The Compose files in a folder of their own, away from any .env of the checkout."""
-    for name in ("compose.yaml", "compose.gpu.yaml"):
-        shutil.copy(ROOT / name, folder)
+    for path in ROOT.glob("compose*.yaml"):
+        shutil.copy(path, folder)
     return folder
 
 

@@ -40,6 +40,8 @@ spec:
             - name: TUNEYARD_NODE_ADDRESS
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            # The pod's own: pods that compile into one shared volume break each other's files.
+            - {name: TUNEYARD_COMPILE_CACHE, value: /tmp/compiled}
             # Left alone, they would count all the node's cores.
             - name: TUNEYARD_DATA_CORES
               valueFrom:

@@ -7,6 +7,9 @@ resources:
   - ../../base
   - preparer
   - scaling.yaml
+components:
+  # - ../../components/nvidia-runtime
+  # - ../../components/rdma
 images:
   - {name: tuneyard-api, newName: registry.example.com/tuneyard-api, newTag: 0.1.0}
   - {name: tuneyard-worker-cpu, newName: registry.example.com/tuneyard-worker-cpu, newTag: 0.1.0}
@@ -15,8 +18,10 @@ configMapGenerator:
   - name: settings
     behavior: merge
     literals:
-      # The preparer takes no training, nor does a GPU worker that finds no GPU.
+      # The preparer takes no training.
       - TUNEYARD_CPU_SLOTS=0
+      # Jobs wait for a GPU even while there is no GPU worker.
+      - TUNEYARD_GPU_POOLS=default
 patches:
   - path: worker.yaml
   - target: {kind: PersistentVolumeClaim, name: data}

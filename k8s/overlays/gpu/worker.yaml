@@ -10,6 +10,8 @@ spec:
       containers:
         - name: worker
           image: tuneyard-worker-cuda
+          env:
+            - {name: TUNEYARD_DEVICE, value: gpu}
           # The GPUs are the most that a job can have on one node. Raise the cores and the memory with them.
           resources:
             requests: {cpu: "4", memory: 48Gi}
