@@ -18,6 +18,7 @@ _LATECOMERS = (
     "tuneyard.trainer.compression.basis_sharing",
     "tuneyard.trainer.compression.packing",
     "tuneyard.trainer.compression.quantize",
+    "tuneyard.trainer.export.finishing",
     "deepspeed.module_inject.auto_ep_layer",
     "matplotlib.backends.backend_agg",
     "transformers.models.llama.modeling_llama",

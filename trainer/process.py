@@ -73,7 +73,7 @@ def run_rank(request: RunRequest, scratch: Path, events_fd: int) -> int:
 
 
 def _run(request: RunRequest, scratch: Path, reporter: Reporter) -> Finished:
-    # Imported late: the libraries read their settings on import, and preparation needs no DeepSpeed.
+    # Imported late: the libraries read their settings on import, and only training needs DeepSpeed.
     if request.stage is Stage.PREPARE:
         with importing():
             from tuneyard.trainer.preparation import prepare_run
@@ -81,10 +81,18 @@ def _run(request: RunRequest, scratch: Path, reporter: Reporter) -> Finished:
         prepare_run(request, reporter, precision=None, writes=True)
         return Finished()
 
-    import_training()
-    from tuneyard.trainer.run import train_and_export
+    if request.stage is Stage.EXPORT:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The GPUs may be another job's by now.
+        with importing():
+            from tuneyard.trainer.export.finishing import finish_run
 
-    return Finished(summary=train_and_export(request, scratch, reporter))
+        return Finished(summary=finish_run(request, reporter))
+
+    import_training()
+    from tuneyard.trainer.run import train
+
+    train(request, scratch, reporter)
+    return Finished()
 
 
 def redact_output() -> None:

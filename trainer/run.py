@@ -1,6 +1,5 @@
-"""A run from end to end, on each rank: prepare, resume, train, export."""
+"""The stage that holds the GPUs, on each rank: prepare, resume, train, and hand over to the export."""
 
-import gc
 import logging
 import time
 from pathlib import Path
@@ -9,12 +8,13 @@ import torch
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials
-from tuneyard.core.runs import Phase, RunRequest, Summary
+from tuneyard.core.runs import Phase, RunRequest
 from tuneyard.trainer.assembly import assemble
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.checkpoints.store import newest_sound_checkpoint
 from tuneyard.trainer.checkpoints.writer import CheckpointWriter
-from tuneyard.trainer.export.finishing import finish_run
+from tuneyard.trainer.compression.assessment import assess
+from tuneyard.trainer.export.handover import Handover
 from tuneyard.trainer.export.writing import export_starting_checkpoints
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.loop import Loop, is_finished
@@ -29,8 +29,7 @@ from tuneyard.trainer.state import TrainingState
 log = logging.getLogger(__name__)
 
 
-def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> Summary | None:
-    """The summary, on the main rank."""
+def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
     started = time.monotonic()
     output = request.output
     export_starting_checkpoints(request)
@@ -52,19 +51,18 @@ def train_and_export(request: RunRequest, scratch: Path, reporter: Reporter) -> 
 
     groundwork = Groundwork(recipe, output, request.cache.folder, ranks, reporter)
     run = groundwork.lay(run)
-    sound_steps = {state.step}
     if not is_finished(run, state):
-        sound_steps |= _train(run, groundwork, checkpoint, state, records, started, request.writers)
-        gc.collect()  # The export needs the engine's memory.
+        _train(run, groundwork, checkpoint, state, records, started, request.writers)
     elif ranks.is_main:
-        draw_plots(output)  # An attempt that only exports starts without them.
+        draw_plots(output)  # The attempt that took the last step may have died before it drew them.
 
-    # One rank goes on alone. compressed-tensors would share out the loading of an export among all of a live group.
-    torch.distributed.destroy_process_group()
-    if not ranks.is_main:
-        return None
-    reporter.advance(Phase.EXPORTING)
-    return finish_run(run, groundwork, state, started, sound_steps)
+    torch.distributed.destroy_process_group()  # One rank goes on alone.
+    if ranks.is_main:
+        assessment = assess(run, groundwork, state) if recipe.compression else None
+        state.run_seconds = time.monotonic() - started
+        Handover(
+            recipe=recipe, resolved=run.resolved, state=state, planned_steps=run.plan.total_steps, assessment=assessment
+        ).write(output, run.tokenizer)
 
 
 def _resume_point(output: Path) -> Checkpoint | None:
@@ -90,8 +88,8 @@ def _train(
     records: Records,
     started: float,
     writers: int,
-) -> set[int]:
-    """Take `state` to the run's last step. Returns the steps whose checkpoints it wrote."""
+) -> None:
+    """Take `state` to the run's last step."""
     output, ranks, reporter = groundwork.output, groundwork.ranks, groundwork.reporter
     reporter.advance(Phase.LOADING)
     parts = assemble(run, checkpoint, groundwork)
@@ -111,4 +109,3 @@ def _train(
         started=started,
     ).train()
     parts.engine.close()
-    return writer.written

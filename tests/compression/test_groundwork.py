@@ -114,7 +114,8 @@ def _terminate_after(pieces):
 def pieces_of(out):
     """A piece that is made again is a new file."""
     paths = [path for path in [*(out / runs.GROUNDWORK).rglob("[!.]*"), out / runs.TEACHER_DATA] if path.is_file()]
-    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
+    for_the_export = out / runs.GROUNDWORK / "export"  # That comes after the last step.
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths if path.parent != for_the_export}
 
 
 @slow

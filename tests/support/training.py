@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -25,6 +25,7 @@ _SECONDS = 400
 class Run:
     output: Path
     outcome: runs.Outcome | None
+    warnings: list[runs.JobWarning] = field(default_factory=list)
 
     @property
     def log(self):
@@ -65,20 +66,33 @@ def tiny_spec(model, data, **changes):
 
 
 def train(document, output, *, before=None, must_finish=True, plots=False):
-    """`before` is a picklable function that each rank calls first, to plant a fault.
+    """Train, and then export. `before` is a picklable function that each process calls first, to plant a fault.
 
     Drawing takes as long as all the rest of a tiny run, so it is left out unless the test looks at the `plots`.
     """
+    request = request_for(document, output)
+    run = run_stage(request, before=before, plots=plots)
+    if isinstance(run.outcome, runs.Finished):
+        exported = run_stage(request.to_export(), before=before, plots=plots)
+        run = Run(output, exported.outcome, run.warnings + exported.warnings)
+    assert not must_finish or isinstance(run.outcome, runs.Finished), run.log
+    return run
+
+
+def request_for(document, output, stage=runs.Stage.TRAIN):
     spec = parse_spec(document)
     names = [*(options.name for options in spec.models.values()), *spec.data_files]
-    request = runs.RunRequest(
-        stage=runs.Stage.TRAIN,
+    return runs.RunRequest(
+        stage=stage,
         spec=spec,
         output=output,
         locations={name: Path(name) for name in names if name.startswith("/")},
         cache=CacheSettings(folder=output.parent / "cache", cores=1),
     )
-    output.mkdir(exist_ok=True)
+
+
+def run_stage(request, *, before=None, plots=False):
+    request.output.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
             _FORKS.Process(target=_rank, args=(request, Path(scratch), rank, before, plots))
@@ -90,9 +104,8 @@ def train(document, output, *, before=None, must_finish=True, plots=False):
     causes = [
         each for each in outcomes if isinstance(each, runs.Failed) and each.failure.code != ErrorCode.TRAINER_CRASHED
     ]
-    run = Run(output, next(iter(causes or outcomes), None))
-    assert not must_finish or isinstance(run.outcome, runs.Finished), run.log
-    return run
+    warnings = [event.warning for event in events if isinstance(event, runs.Warned)]
+    return Run(request.output, next(iter(causes or outcomes), None), warnings)
 
 
 def _run_all(ranks):

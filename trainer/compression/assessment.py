@@ -1,17 +1,20 @@
-"""Gathering what the compression report says, on the main rank, once training is over."""
+"""Gathering what the compression report says, on the main rank, while the run still has its GPUs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
+from tuneyard.core import runs
 from tuneyard.core.runs import Phase, Scores
 from tuneyard.trainer.checkpoints.format import Checkpoint
-from tuneyard.trainer.compression.report import CompressionReport, Measurement, ScoredOn, Size
+from tuneyard.trainer.compression.report import Assessment, ScoredOn
 from tuneyard.trainer.evaluation import evaluate_model
-from tuneyard.trainer.export.writing import load_model
+from tuneyard.trainer.export.handover import handover_shelf, scores_at
+from tuneyard.trainer.export.writing import load_model, release_memory
 from tuneyard.trainer.groundwork import Groundwork, scored_examples
 from tuneyard.trainer.modeling.building import DTYPES
 from tuneyard.trainer.modeling.four_bit import round_base
-from tuneyard.trainer.preparation import PreparedRun, make_recipe
+from tuneyard.trainer.preparation import PreparedRun
+from tuneyard.trainer.state import TrainingState
 
 _CAVEATS = {
     "training_sample": "The scores are on training examples, which flatters the trained model. Set data.eval.",
@@ -19,59 +22,43 @@ _CAVEATS = {
 }
 
 
-@dataclass(frozen=True)
-class Assessment:
-    run: PreparedRun
-    step: int
-    original: Measurement
-    compressed: Scores
-    trained: Scores
-
-    @classmethod
-    def take(
-        cls,
-        run: PreparedRun,
-        groundwork: Groundwork,
-        checkpoint: Checkpoint | None,
-        initial: Scores | None,
-        exported: Scores | None,
-    ) -> "Assessment":
-        """The scores are the loop's, or None for a run without evaluation data."""
-
-        def score(at: Checkpoint | None) -> Scores:
-            built = load_model(groundwork.recipe, at, groundwork.calibration, groundwork.cache)
-            round_base(built, groundwork.recipe)
-            alone = replace(groundwork.ranks, index=0, count=1)
-            progress = partial(groundwork.progress, Phase.EXPORTING)
-            return evaluate_model(built.model, scored_examples(run), run.spec, alone, progress)
-
-        compressed = initial or score(None)
-        trained = exported or (score(checkpoint) if checkpoint else compressed)
-        return cls(run, checkpoint.manifest.state.step if checkpoint else 0, groundwork.original(), compressed, trained)
-
-    def report(self, size: Size) -> CompressionReport:
-        """`size` is the export's, which training does not change."""
-        spec, precision = self.run.spec, make_recipe(self.run).precision
-        assert spec.compression is not None
-        scored_on: ScoredOn = "evaluation_data"
-        if self.run.data.eval is None:
-            scored_on = "training_sample"
-        elif spec.data.from_teacher is not None and spec.data.eval_fraction:
-            scored_on = "teacher_samples"
-        notes = [*self.run.notes, *filter(None, [_CAVEATS.get(scored_on)])]
-        comparable = self.original.parameters * DTYPES[precision].itemsize
-        if not 0.75 < self.original.bytes / comparable < 1.5:
-            notes.append(
-                f"The original is stored in another precision than the export's {precision}, in which it would have "
-                f"{comparable:,} bytes. training.precision decides the export's."
-            )
-        return CompressionReport(
-            compression=spec.compression,
-            precision=precision,
-            scored_on=scored_on,
-            exported_step=self.step,
-            original=self.original,
-            compressed=Measurement.of(size, self.compressed),
-            trained=Measurement.of(size, self.trained),
-            notes=notes,
+def assess(run: PreparedRun, groundwork: Groundwork, state: TrainingState) -> Assessment:
+    spec, precision, original = run.spec, groundwork.recipe.precision, groundwork.original()
+    assert spec.compression is not None
+    scored_on: ScoredOn = "evaluation_data"
+    if run.data.eval is None:
+        scored_on = "training_sample"
+    elif spec.data.from_teacher is not None and spec.data.eval_fraction:
+        scored_on = "teacher_samples"
+    notes = [*run.notes, *filter(None, [_CAVEATS.get(scored_on)])]
+    comparable = original.parameters * DTYPES[precision].itemsize
+    if not 0.75 < original.bytes / comparable < 1.5:
+        notes.append(
+            f"The original is stored in another precision than the export's {precision}, in which it would have "
+            f"{comparable:,} bytes. training.precision decides the export's."
         )
+    step = state.exported_step(spec)
+    return Assessment(
+        compression=spec.compression,
+        precision=precision,
+        scored_on=scored_on,
+        exported_step=step,
+        original=original,
+        compressed=scores_at(state, 0) or _score_once(run, groundwork, 0),
+        trained=scores_at(state, step) or _score_once(run, groundwork, step),
+        notes=notes,
+    )
+
+
+def _score_once(run: PreparedRun, groundwork: Groundwork, step: int) -> Scores:
+    """For a run without evaluation data, whose loop has scored nothing."""
+    shelf, name = handover_shelf(groundwork.output), f"scores-{step}"
+    if shelf.get_note(name) is None:
+        release_memory()
+        checkpoint = Checkpoint.open(runs.checkpoint_folder(groundwork.output, step)) if step else None
+        built = load_model(groundwork.recipe, checkpoint, groundwork.calibration, groundwork.cache)
+        round_base(built, groundwork.recipe)
+        alone = replace(groundwork.ranks, index=0, count=1)
+        progress = partial(groundwork.progress, Phase.EVALUATING)
+        shelf.put_note(name, evaluate_model(built.model, scored_examples(run), run.spec, alone, progress).model_dump())
+    return Scores.model_validate(shelf.get_note(name))

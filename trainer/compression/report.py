@@ -52,6 +52,24 @@ class CompressionReport(BaseModel):
         return lines
 
 
+class Assessment(BaseModel):
+    """What is known of the report before the export."""
+
+    compression: Compression
+    precision: str
+    scored_on: ScoredOn
+    exported_step: int
+    original: Measurement
+    compressed: Scores
+    trained: Scores
+    notes: list[str]
+
+    def report(self, size: Size) -> CompressionReport:
+        """`size` is the export's, which training does not change."""
+        sized = {"compressed": Measurement.of(size, self.compressed), "trained": Measurement.of(size, self.trained)}
+        return CompressionReport.model_validate(dict(self) | sized)
+
+
 def weight_bytes(folder: Path) -> int:
     """The size of the weight files that transformers would load from a model's folder."""
     sizes: Counter[str] = Counter()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import xxhash
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedModel
@@ -24,6 +25,7 @@ from tuneyard.trainer.modeling.kernels import relative_error
 # Weights must match exactly. Outputs, by relative error in norm, may differ by what merging rounds away.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.02}
 _LAYERS = (torch.nn.Linear, Conv1D, LoraLayer, BasisLinear, QuantizedLayer)
+_VALUES_AT_ONCE = 1 << 20
 
 
 class Probe(NamedTuple):
@@ -31,6 +33,14 @@ class Probe(NamedTuple):
 
     logits: torch.Tensor
     layers: dict[str, tuple[torch.Tensor, torch.Tensor]]  # By name, a random input and its output.
+
+
+class Expectation(NamedTuple):
+    """All that the check needs of the saved model, which can then leave memory before the reload."""
+
+    dtype: torch.dtype
+    weights: dict[str, str | Checkpoint]  # By name, a digest or where to read the weight.
+    outputs: Probe
 
 
 def _failed(cause: str) -> RunError:
@@ -73,36 +83,52 @@ def check_adapter(folder: Path, built: BuiltModel) -> None:
             raise _failed(f"the adapter's {name} is missing or differs from the checkpoint")
 
 
-@torch.no_grad()
-def check_model(
-    folder: Path, recipe: Recipe, source: PreTrainedModel, trained: Probe, checkpoint: Checkpoint | None
-) -> None:
-    """Load `folder` as a user would. `source` is the model in the form in which it was saved.
+def _digest(tensor: torch.Tensor) -> str:
+    """Of the shape and the exact values, in whichever precision they are held."""
+    digest = xxhash.xxh3_128(repr(tuple(tensor.shape)).encode())
+    for part in tensor.detach().flatten().split(_VALUES_AT_ONCE):
+        # Adding zero turns -0 into 0, which a packed weight does not tell apart.
+        exact = part.to(torch.promote_types(part.dtype, torch.float32)) + 0 if part.is_floating_point() else part.long()
+        digest.update(exact.contiguous().numpy().data)
+    return digest.hexdigest()
 
-    Where the weights are a checkpoint's as they are, that `checkpoint` is read again to compare them.
+
+def expect(source: PreTrainedModel, trained: Probe, checkpoint: Checkpoint | None) -> Expectation:
+    """`source` is the model in the form in which it was saved.
+
+    Where the weights are a checkpoint's as they are, that `checkpoint` will be read again to compare them.
     """
+    trainable = {name for name, parameter in source.named_parameters() if parameter.requires_grad}
+    weights = {
+        name: checkpoint if checkpoint is not None and name in trainable else _digest(tensor)
+        for name, tensor in source.state_dict().items()
+    }
+    # A model can magnify a merge's rounding to bf16 without limit, so there the layers answer for the merge.
+    logits = trained.logits if source.dtype == torch.float32 else _logits(source)
+    return Expectation(source.dtype, weights, Probe(logits, trained.layers))
+
+
+@torch.no_grad()
+def check_model(folder: Path, recipe: Recipe, expected: Expectation) -> None:
+    """Load `folder` as a user would."""
     options = ModelOptions(name=runs.MODEL, trust_remote_code=recipe.options.trust_remote_code)
     with redirect_stderr(io.StringIO()):  # compressed-tensors' progress bars have no switch.
-        reloaded, keys = load_pretrained(folder, options, source.dtype, may_be_quantized=True)
+        reloaded, keys = load_pretrained(folder, options, expected.dtype, may_be_quantized=True)
         if keys:
             raise _failed(f"it has {describe_keys(keys)}")
         # First, since a packed model unpacks its weights on its first pass.
         logits = _logits(reloaded)
-    loaded = reloaded.state_dict()
-    trainable = {name for name, parameter in source.named_parameters() if parameter.requires_grad}
-    for name, expected in source.state_dict().items():
+    loaded, tolerance = reloaded.state_dict(), _TOLERANCES[expected.dtype]
+    for name, wanted in expected.weights.items():
         tensor = loaded[name]
         if not tensor.isfinite().all():
             raise _failed(f"{name} is not finite")
-        wanted = checkpoint.read(name) if checkpoint is not None and name in trainable else expected
-        if not torch.equal(tensor, wanted.to(tensor.dtype)):
+        if _digest(tensor) != (wanted if isinstance(wanted, str) else _digest(wanted.read(name).to(tensor.dtype))):
             raise _failed(f"{name} differs from the checkpoint")
-    for name, (given, output) in trained.layers.items():
-        if not (error := relative_error(reloaded.get_submodule(name)(given), output)) <= _TOLERANCES[source.dtype]:
+    for name, (given, output) in expected.outputs.layers.items():
+        if not (error := relative_error(reloaded.get_submodule(name)(given), output)) <= tolerance:
             raise _failed(f"{name} differs from the trained layer (relative error {error:.2g})")
-    # A model can magnify a merge's rounding to bf16 without limit, so there the layers answer for the merge.
-    error = relative_error(logits, trained.logits if source.dtype == torch.float32 else _logits(source))
-    if not error <= _TOLERANCES[source.dtype]:
+    if not (error := relative_error(logits, expected.outputs.logits)) <= tolerance:
         raise _failed(f"its logits differ from the trained model's (relative error {error:.2g})")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     if len(tokenizer) != recipe.tokenizer_size:

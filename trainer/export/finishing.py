@@ -1,74 +1,91 @@
-"""A run's end, on the main rank: the export, the compression report and the summary."""
+"""A run's last stage, in one process on the CPU: the export, the compression report and the summary."""
 
 import logging
 import time
+from functools import partial
 
 from tuneyard.core import runs
-from tuneyard.core.files import write_atomically
-from tuneyard.core.runs import Summary
+from tuneyard.core.files import remove_partials, write_atomically
+from tuneyard.core.runs import Phase, RunRequest, Summary
 from tuneyard.core.spec import GemLoss
-from tuneyard.trainer.checkpoints.format import Checkpoint
-from tuneyard.trainer.compression.assessment import Assessment
 from tuneyard.trainer.compression.report import Size
+from tuneyard.trainer.export.handover import Handover, scores_at
 from tuneyard.trainer.export.model_card import model_card
 from tuneyard.trainer.export.writing import export_model, load_model
-from tuneyard.trainer.groundwork import Groundwork
-from tuneyard.trainer.preparation import PreparedRun
-from tuneyard.trainer.state import TrainingState
+from tuneyard.trainer.modeling.building import Recipe
+from tuneyard.trainer.plots import draw_plots
+from tuneyard.trainer.reporting import Reporter
+from tuneyard.trainer.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
 _FLATTER_BY_DESIGN = " GEM's flatter predictions alone can raise it: compare eval_accuracy, which they leave as it is."
 
 
-def finish_run(
-    run: PreparedRun, groundwork: Groundwork, state: TrainingState, started: float, sound_steps: set[int]
-) -> Summary:
-    """The checkpoints of `sound_steps` have been hashed by this process already."""
-    output, recipe, step = groundwork.output, groundwork.recipe, state.exported_step(run.spec)
-    scores = next((each for each in (state.best_eval, state.last_eval) if each and each.step == step), None)
-    if state.step < run.plan.total_steps:
-        log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
-    if scores and state.initial_eval and scores.eval_loss > state.initial_eval.eval_loss:
-        remark = _FLATTER_BY_DESIGN if isinstance(run.spec.loss, GemLoss) else ""
-        log.warning("The exported model's evaluation loss is higher than before training.%s", remark)
-
-    checkpoint = Checkpoint.open(runs.checkpoint_folder(output, step)) if step else None
-    if checkpoint is not None and step not in sound_steps:
-        checkpoint.verify()
-    assessment = (
-        Assessment.take(run, groundwork, checkpoint, state.initial_eval, scores) if recipe.compression else None
+def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
+    began, output = time.monotonic(), request.output
+    handover = Handover.read(output)
+    state, assessment = handover.state, handover.assessment
+    eval_loss = state.last_eval.eval_loss if state.last_eval else None
+    reporter.advance(
+        Phase.EXPORTING, step=state.step, total_steps=handover.planned_steps, loss=state.last_loss, eval_loss=eval_loss
     )
+    _remark_on_training(handover)
+    remove_partials(output)
+    if not (output / runs.PLOTS).exists():  # A new attempt's folder starts without them.
+        draw_plots(output)
 
     def card(size: Size) -> str:
-        return model_card(run.resolved, state, step, assessment.report(size) if assessment else None)
+        return model_card(handover.resolved, state, handover.step, assessment.report(size) if assessment else None)
 
-    built = load_model(recipe, checkpoint, groundwork.calibration, groundwork.cache)
-    size = export_model(recipe, built, checkpoint, run.tokenizer, card, output)
+    recipe, checkpoint = _on_this_machine(handover.recipe, request), handover.checkpoint(output)
+    calibration = Shelf(output / runs.GROUNDWORK / "calibration")
+    load = partial(load_model, recipe, checkpoint, calibration, request.cache.folder)
+    size = export_model(recipe, load, checkpoint, handover.tokenizer(output), card, output)
     if assessment is not None:
         report = assessment.report(size)
         write_atomically(output / runs.COMPRESSION_REPORT, report.model_dump_json(indent=2))
         log.info("What compression cost:\n%s", "\n".join([*report.table(), *report.notes]))
-    summary = Summary(
-        steps=state.step,
-        planned_steps=run.plan.total_steps,
-        stopped_early=state.step < run.plan.total_steps,
-        exported_step=step,
-        first_loss=state.first_loss,
-        final_loss=state.last_loss,
-        initial_eval=state.initial_eval,
-        final_eval=state.last_eval,
-        exported_eval=scores,
-        examples=state.examples,
-        tokens=state.tokens,
-        supervised_tokens=state.supervised_tokens,
-        train_seconds=state.train_seconds,
-        run_seconds=time.monotonic() - started,
-    )
+    summary = _summarise(handover, time.monotonic() - began)
     write_atomically(output / runs.SUMMARY, summary.model_dump_json(indent=2))
-    log.info("Exported step %d to %s/, which passed its reload check.", step, runs.MODEL)
+    log.info("Exported step %d to %s/, which passed its reload check.", handover.step, runs.MODEL)
     log.info(
         "Done: %d steps, %d examples and %d tokens in %.0f s.",
         *(summary.steps, summary.examples, summary.tokens, summary.run_seconds),
     )
     return summary
+
+
+def _on_this_machine(recipe: Recipe, request: RunRequest) -> Recipe:
+    """The base model may lie elsewhere than it did for training. Loading holds it to the same content."""
+    folder = request.locations.get(recipe.options.name, recipe.source.folder)
+    return recipe.model_copy(update={"source": recipe.source.model_copy(update={"folder": folder})})
+
+
+def _remark_on_training(handover: Handover) -> None:
+    state, scores = handover.state, scores_at(handover.state, handover.step)
+    if state.step < handover.planned_steps:
+        log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
+    if scores and state.initial_eval and scores.eval_loss > state.initial_eval.eval_loss:
+        remark = _FLATTER_BY_DESIGN if isinstance(handover.resolved.spec.loss, GemLoss) else ""
+        log.warning("The exported model's evaluation loss is higher than before training.%s", remark)
+
+
+def _summarise(handover: Handover, export_seconds: float) -> Summary:
+    state = handover.state
+    return Summary(
+        steps=state.step,
+        planned_steps=handover.planned_steps,
+        stopped_early=state.step < handover.planned_steps,
+        exported_step=handover.step,
+        first_loss=state.first_loss,
+        final_loss=state.last_loss,
+        initial_eval=state.initial_eval,
+        final_eval=state.last_eval,
+        exported_eval=scores_at(state, handover.step),
+        examples=state.examples,
+        tokens=state.tokens,
+        supervised_tokens=state.supervised_tokens,
+        train_seconds=state.train_seconds,
+        run_seconds=state.run_seconds + export_seconds,
+    )

@@ -1,8 +1,11 @@
 """From a recipe and a checkpoint to `model/` and `adapter/`. They get those names only once they pass the check."""
 
 import atexit
+import ctypes
+import gc
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,33 +43,23 @@ def load_model(recipe: Recipe, checkpoint: Checkpoint | None, calibration: Shelf
 
 def export_model(
     recipe: Recipe,
-    built: BuiltModel,
+    load: Callable[[], BuiltModel],
     checkpoint: Checkpoint | None,
     tokenizer: PreTrainedTokenizerBase,
     card: Callable[[Size], str],
     output: Path,
 ) -> Size:
-    """`built` has the weights of `checkpoint`, and is used up. `card` gives the model card for the export's size."""
+    """`load` gives the model with the weights of `checkpoint`, and `card` the model card for the export's size."""
     partials = {name: hidden_twin(output / name) for name in (runs.ADAPTER, runs.MODEL)}
     try:
-        model = built.model.eval()
-        round_base(built, recipe)
-        trained = checking.probe(model)
-        built.compression.unwrap(model)
-        tie_bases(model, False)
-        if built.peft is not None:
-            built.peft.save_pretrained(partials[runs.ADAPTER], save_embedding_layers=built.grew)
-            model.generation_config.save_pretrained(partials[runs.ADAPTER])
-            checking.check_adapter(partials[runs.ADAPTER], built)
-            model = built.peft.merge_and_unload()
-        built.compression.save(model, partials[runs.MODEL])
+        expected, size = _save(recipe, load(), checkpoint, partials)
+        release_memory()
         written = {name: partial for name, partial in partials.items() if partial.exists()}
         for partial in written.values():
             tokenizer.save_pretrained(partial)
             spell_for_older_readers(partial)
-        is_as_saved = recipe.adapter is None and recipe.compression is None
-        checking.check_model(partials[runs.MODEL], recipe, model, trained, checkpoint if is_as_saved else None)
-        size = Size(parameters=model.num_parameters(), bytes=weight_bytes(partials[runs.MODEL]))
+        checking.check_model(partials[runs.MODEL], recipe, expected)
+        release_memory()
         text = card(size)
         for name, partial in written.items():
             (partial / "README.md").write_text(text, encoding="utf-8")
@@ -75,6 +68,33 @@ def export_model(
     finally:
         for partial in partials.values():
             remove_folder(partial)
+
+
+def _save(
+    recipe: Recipe, built: BuiltModel, checkpoint: Checkpoint | None, folders: dict[str, Path]
+) -> tuple[checking.Expectation, Size]:
+    """Nothing that it returns keeps a weight of `built` alive."""
+    model = built.model.eval()
+    round_base(built, recipe)
+    trained = checking.probe(model)
+    built.compression.unwrap(model)
+    tie_bases(model, False)
+    if built.peft is not None:
+        built.peft.save_pretrained(folders[runs.ADAPTER], save_embedding_layers=built.grew)
+        model.generation_config.save_pretrained(folders[runs.ADAPTER])
+        checking.check_adapter(folders[runs.ADAPTER], built)
+        model = built.peft.merge_and_unload()
+    built.compression.save(model, folders[runs.MODEL])
+    is_as_saved = recipe.adapter is None and recipe.compression is None
+    size = Size(parameters=model.num_parameters(), bytes=weight_bytes(folders[runs.MODEL]))
+    return checking.expect(model, trained, checkpoint if is_as_saved else None), size
+
+
+def release_memory() -> None:
+    """Between one model and the next. Modules hold cycles, and glibc keeps what was freed."""
+    gc.collect()
+    with suppress(AttributeError):  # Other C libraries lack it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def export_checkpoint(
@@ -88,10 +108,12 @@ def export_checkpoint(
         raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     card = model_card(manifest.resolved, manifest.state, manifest.state.step)
-    built = load_model(manifest.recipe, checkpoint, None, cache)
-    if to_train:
-        built = replace(built, compression=built.compression.for_further_training(built.model))
-    export_model(manifest.recipe, built, checkpoint, tokenizer, lambda _: card, output)
+
+    def load() -> BuiltModel:
+        built = load_model(manifest.recipe, checkpoint, None, cache)
+        return replace(built, compression=built.compression.for_further_training(built.model)) if to_train else built
+
+    export_model(manifest.recipe, load, checkpoint, tokenizer, lambda _: card, output)
 
 
 def export_starting_checkpoints(request: RunRequest) -> None:
@@ -115,7 +137,7 @@ def weights_folder(source: ModelSource, options: ModelOptions, cache: Path) -> P
     if source.folder is None or not source.is_checkpoint:
         return download_weights(source)
     exported = cache / "models" / str(source.content_hash)
-    atexit.register(hold(exported).close)  # The export, at the run's end, loads it again.
+    atexit.register(hold(exported).close)  # A run loads it more than once.
     remove_unheld(exported.parent, KEPT_UNUSED_SECONDS)
     with FileLock(exported / ".lock"):
         if not (exported / runs.MODEL).exists():
