@@ -1,72 +1,22 @@
 """Real attempts on a real Redis, around ranks that follow a script: what each is asked, and what it holds meanwhile."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.jobs import add, failed, gpu_worker, worker
+from tests.support.scripted_ranks import SUMMARY, ScriptedRanks, ending, until_stopped
 from tuneyard.core import transitions
 from tuneyard.core.durable_store import DurableStore
 from tuneyard.core.hardware import Machine
-from tuneyard.core.runs import Advanced, Finished, JobWarning, Progress, Stopped, Summary, Warned
+from tuneyard.core.runs import Advanced, Finished, JobWarning, Progress, Stopped, Warned
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec import Resources
 from tuneyard.core.storage import Storage
-from tuneyard.core.watchdog import Watchdog
 from tuneyard.service.placement import place
 from tuneyard.worker import attempt
 from tuneyard.worker.tenure import Host
-
-SUMMARY = Summary.model_validate(
-    dict.fromkeys(Summary.model_fields, 1) | dict.fromkeys(("initial_eval", "final_eval", "exported_eval"))
-)
-
-
-class ScriptedRanks:
-    """Its script is a generator that yields updates, or None to let time pass, and returns the outcome."""
-
-    def __init__(self, script, request, gpu_ids):
-        self.request, self.gpu_ids, self.is_stopped = request, gpu_ids, False
-        self.running, self.advances, self.watchdog = True, 0, Watchdog(60)
-        self._script, self._gives_up_at = script(self), time.monotonic() + 30
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        pass
-
-    def poll(self, _seconds):
-        assert time.monotonic() < self._gives_up_at
-        try:
-            if update := next(self._script):
-                return [update]
-            time.sleep(0.02)
-        except StopIteration as end:
-            self.running, self._outcome = False, end.value
-        return []
-
-    def stop(self, _grace):
-        self.is_stopped = True
-
-    def outcome(self):
-        return self._outcome
-
-
-def ending(outcome):
-    def script(_ranks):
-        yield
-        return outcome
-
-    return script
-
-
-def until_stopped(ranks):
-    while not ranks.is_stopped:
-        yield
-    return Stopped()
 
 
 @pytest.fixture
