@@ -106,7 +106,7 @@ class _Attempt:
                 tenure.while_renewing(lambda: server.await_imports(tenure.patience.check), unless_stopped=True)
             with self._tracking(workspace) as tracking:
                 supervisor, outcome = self._launch(request, environment, workspace, listener)
-                if self._leads_training and isinstance(outcome, Finished) and outcome.summary is None:
+                if self._leads_training and isinstance(outcome, Finished):
                     tenure.begin_export()
                     outcome = Stopped()
                     if not tenure.should_stop:

@@ -34,12 +34,8 @@ def run_in_foreground(request: RunRequest) -> tuple[Outcome, list[JobWarning]]:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, run.interrupt)
 
-    while isinstance(outcome := run.stage(request, gpus), Failed) and outcome.has_remedy(request.avoid):
-        spec = request.spec.model_copy(update={"resources": outcome.smaller or request.spec.resources})
-        avoid = [*request.avoid, outcome.avoid] if outcome.avoid else request.avoid
-        request = request.model_copy(update={"spec": spec, "avoid": avoid})
-    if isinstance(outcome, Finished) and outcome.summary is None:
-        outcome = Stopped() if run.should_stop else run.stage(request.to_export(), [])
+    with Tracking(None, request.output):
+        outcome = run.train_and_export(request, gpus)
     if isinstance(outcome, Stopped) and run.should_stop and not run.interrupts:
         message = f"The run has had its {resources.time_limit_minutes:g} minutes. Run the same command to go on."
         outcome = Failed(failure=Failure(code=ErrorCode.TIME_LIMIT_REACHED, message=message))
@@ -72,12 +68,20 @@ class _Run:
     def should_stop(self) -> bool:
         return self.interrupts > 0 or time.monotonic() >= self.deadline
 
-    def stage(self, request: RunRequest, gpus: list[Gpu]) -> Outcome:
+    def train_and_export(self, request: RunRequest, gpus: list[Gpu]) -> Outcome:
+        while isinstance(outcome := self._stage(request, gpus), Failed) and outcome.has_remedy(request.avoid):
+            spec = request.spec.model_copy(update={"resources": outcome.smaller or request.spec.resources})
+            avoid = [*request.avoid, outcome.avoid] if outcome.avoid else request.avoid
+            request = request.model_copy(update={"spec": spec, "avoid": avoid})
+        if not isinstance(outcome, Finished):
+            return outcome
+        return Stopped() if self.should_stop else self._stage(request.to_export(), [])
+
+    def _stage(self, request: RunRequest, gpus: list[Gpu]) -> Outcome:
         """Show the log as it grows."""
         with (
             (request.output / runs.LOG).open("ab+") as log,
             RankGroup(request, os.environ, [gpu.id for gpu in gpus]) as ranks,
-            Tracking(None, request.output),
             RunBar() as bar,
         ):
             while ranks.running:
