@@ -6,14 +6,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tuneyard.core.spec import CrossEntropyLoss, GemLoss
+from tuneyard.core.spec import CrossEntropyLoss, DistillLoss, GemLoss
 from tuneyard.core.spec_parsing import parse_spec
 from tuneyard.trainer.batching.loader import example_weights
 from tuneyard.trainer.batching.micro_batch import collate
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.data import Example
 from tuneyard.trainer.losses import build_loss
-from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY, ChunkedHead, LogitTransform, score_logits
+from tuneyard.trainer.losses.head import (
+    CORRECT,
+    CPU_BLOCK,
+    CROSS_ENTROPY,
+    ENTROPY,
+    ChunkedHead,
+    LogitTransform,
+    score_logits,
+)
 
 GEM, LONGALIGN = (
     json.loads((Path(__file__).parent / f"reference/{name}.json").read_text()) for name in ("gem", "longalign")
@@ -101,3 +109,30 @@ def test_the_chunked_head_equals_full_logits(options, transform, chunk):
     assert statistics[CORRECT].tolist() == (logits.argmax(-1) == targets).tolist()
     with torch.no_grad():
         torch.testing.assert_close(head(*inputs, targets, weights, True), (expected, expected_statistics), **EXACT)
+
+
+CLOSED_FORMS = [
+    *(CrossEntropyLoss(), GemLoss(), GemLoss(beta=0.05), GemLoss(h="linear", beta=1)),
+    *(DistillLoss(divergence="forward"), DistillLoss(divergence="reverse"), DistillLoss(gamma=0.3)),
+]
+
+
+@pytest.mark.parametrize("options", CLOSED_FORMS, ids=str)
+@pytest.mark.parametrize(("dtype", "spread"), [(torch.float64, 1), (torch.float32, 60), (torch.bfloat16, 4)], ids=str)
+def test_a_closed_form_equals_autograd_over_several_blocks(options, dtype, spread):
+    torch.manual_seed(0)
+    logits, teacher = (spread * torch.randn(2, 5, CPU_BLOCK // 4 + 1)).to(dtype)
+    teacher = [teacher] if isinstance(options, DistillLoss) else []
+    targets = torch.cat([logits[:2].argmax(-1), torch.randint(logits.shape[1], (3,))])
+    others, loss = (targets, torch.rand(5, dtype=torch.float64), True), build_loss(options)
+    assert loss.closed_form is not None
+    gradient, scored = ChunkedHead(loss, LogitTransform(), 5, compiled=False).differentiate(
+        logits.clone(), *others, *teacher
+    )
+    exact = logits.double().requires_grad_()
+    expected = score_logits(loss, exact, *others, *teacher)
+    sums = EXACT if dtype == torch.float64 else {"rtol": 1e-5, "atol": 1e-5}
+    torch.testing.assert_close(scored, expected, check_dtype=False, **sums)
+    [wanted] = torch.autograd.grad(expected[0], exact)
+    rounding = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 2**-8}[dtype]
+    assert (gradient.dtype, (gradient - wanted).norm() <= rounding * wanted.norm()) == (dtype, True)

@@ -3,11 +3,19 @@ import torch.nn.functional as F
 
 from tuneyard.core.spec import CrossEntropyLoss
 from tuneyard.trainer.losses import TokenLoss
+from tuneyard.trainer.losses.softmax import Softmax
+
+Tensor = torch.Tensor
 
 
 def build(_options: CrossEntropyLoss) -> TokenLoss:
-    return TokenLoss(cross_entropy)
+    return TokenLoss(cross_entropy, closed_form=_closed_form)
 
 
-def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
+
+
+def _closed_form(model: Softmax, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    gradient = model.exponentials.mul_(weights / model.total).scatter_add_(-1, targets, -weights)
+    return model.cross_entropy(targets), gradient

@@ -10,6 +10,7 @@ import torch
 
 from tuneyard.core.spec import DistillLoss
 from tuneyard.trainer.losses import TokenLoss
+from tuneyard.trainer.losses.softmax import Softmax
 
 Tensor = torch.Tensor
 
@@ -19,7 +20,10 @@ _TLSD_TEMPERATURE = 10
 def build(options: DistillLoss) -> TokenLoss:
     # By now an `auto` has been measured, or belongs to a divergence without a gamma.
     gamma = 0 if options.gamma == "auto" else options.gamma
-    return TokenLoss(partial(divergence, kind=options.divergence, gamma=gamma), needs_diagnostics=True)
+    per_target = partial(divergence, kind=options.divergence, gamma=gamma)
+    reverse = {"forward": 0, "reverse": 1, "cakld": gamma}.get(options.divergence)
+    closed_form = None if reverse is None else partial(_mixed_kl, reverse=reverse)
+    return TokenLoss(per_target, needs_diagnostics=True, closed_form=closed_form)
 
 
 def _kl(log_from: Tensor, log_to: Tensor) -> Tensor:
@@ -43,6 +47,22 @@ def divergence(logits: Tensor, _targets: Tensor, teacher_logits: Tensor, *, kind
         case "tlsd":  # Before `tlsd_weights`.
             return -(teacher.exp() * student).sum(-1)
     raise ValueError(kind)
+
+
+def _mixed_kl(
+    student: Softmax, _targets: Tensor, weights: Tensor, teacher_logits: Tensor, *, reverse: float
+) -> tuple[Tensor, Tensor]:
+    """In closed form. `reverse` is the reverse divergence's share, and the rest is the forward one's."""
+    teacher_logits = teacher_logits.to(weights.dtype)
+    teacher = Softmax.of(teacher_logits, teacher_logits.amax(-1, keepdim=True))
+    # The log of the probabilities' ratio is `gaps` plus `offset`.
+    gaps, offset = student.shifted.sub_(teacher.shifted), (teacher.total / student.total).log()
+    student_gap, teacher_gap = student.mean(gaps), teacher.mean(gaps)
+    values = reverse * (student_gap + offset) - (1 - reverse) * (teacher_gap + offset)
+    scale = weights / student.total
+    factors = gaps.mul_(reverse * scale).add_((1 - reverse - reverse * student_gap) * scale)
+    gradient = student.exponentials.mul_(factors)
+    return values, gradient.addcmul_(teacher.exponentials, (reverse - 1) * weights / teacher.total)
 
 
 def tlsd_weights(teacher_losses: Tensor, examples: Tensor) -> Tensor:

@@ -6,18 +6,32 @@ import torch
 
 from tuneyard.core.spec import GemLoss
 from tuneyard.trainer.losses import TokenLoss
+from tuneyard.trainer.losses.softmax import Softmax, row_dot
+
+Tensor = torch.Tensor
 
 _LOGSIGMOID_SLOPE = 0.01
 
 
 def build(options: GemLoss) -> TokenLoss:
-    return TokenLoss(partial(gem, beta=options.beta, h=options.h), needs_diagnostics=True)
+    per_target, closed_form = (partial(each, beta=options.beta, h=options.h) for each in (gem, _closed_form))
+    return TokenLoss(per_target, needs_diagnostics=True, closed_form=closed_form)
 
 
-def gem(logits: torch.Tensor, targets: torch.Tensor, *, beta: float, h: str) -> torch.Tensor:
+def gem(logits: Tensor, targets: Tensor, *, beta: float, h: str) -> Tensor:
     """Move logit mass to the target from the tokens that a sharpened copy of the model favours."""
     margins = logits - logits.gather(-1, targets[:, None])
     pull = torch.softmax(logits.detach() / beta, dim=-1)
     if h == "logsigmoid":
         pull = pull * torch.sigmoid(_LOGSIGMOID_SLOPE * margins.detach())
     return (pull * margins).sum(-1)
+
+
+def _closed_form(model: Softmax, targets: Tensor, weights: Tensor, *, beta: float, h: str) -> tuple[Tensor, Tensor]:
+    pull = torch.mul(model.shifted, 1 / beta, out=model.exponentials).exp_()
+    total = pull.sum(-1, keepdim=True)
+    margins = model.shifted.sub_(model.shifted.gather(-1, targets))
+    if h == "logsigmoid":
+        pull.mul_((_LOGSIGMOID_SLOPE * margins).sigmoid_())
+    values, pulled = row_dot(pull, margins) / total, pull.sum(-1, keepdim=True) / total
+    return values, pull.mul_(weights / total).scatter_add_(-1, targets, -weights * pulled)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tuneyard.trainer.losses import TokenLoss
 from tuneyard.trainer.losses.cross_entropy import cross_entropy
+from tuneyard.trainer.losses.softmax import Softmax
 
 # The rows of the `[STATISTICS, targets]` statistics. The last two are 0 unless diagnostics were asked for.
 STATISTICS = 3
@@ -17,6 +18,11 @@ CORRECT, CROSS_ENTROPY, ENTROPY = range(STATISTICS)
 Tensor = torch.Tensor
 # Makes a teacher's logits for a span of the targets.
 TeacherLogits = Callable[[slice], Tensor]
+# The weighted loss, and the statistics.
+Scored = tuple[Tensor, Tensor]
+
+# How many logits an uncompiled loss works on at once, since each of its temporaries is that large.
+CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 26
 
 
 @dataclass(frozen=True)
@@ -52,18 +58,46 @@ class ChunkedHead:
     def __init__(self, loss: TokenLoss, transform: LogitTransform, chunk_targets: int, *, compiled: bool) -> None:
         self.transform = transform
         self.chunk_targets = chunk_targets
+        self._closed_form = loss.closed_form if transform == LogitTransform() else None
 
-        def score(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        def score(logits: Tensor, *others: Any) -> Scored:
             if torch.compiler.is_compiling():  # A sum over a known number of logits is the faster kernel.
                 torch._dynamo.mark_static(logits, 1)
             return score_logits(loss, transform(logits), *others)
 
-        def differentiate(*arguments: Any) -> Any:
+        def by_autograd(*arguments: Any) -> Any:
             return torch.func.grad_and_value(score, has_aux=True)(*arguments)
 
-        wrap: Callable[..., Any] = torch.compile(dynamic=True) if compiled else lambda function: function
-        self.score = wrap(score)
-        self.differentiate = wrap(differentiate)
+        self._by_autograd = by_autograd
+        self.score = torch.compile(score, dynamic=True) if compiled else score
+        # From a chunk's logits, which it may overwrite, to their gradient and their scores.
+        self.differentiate = torch.compile(by_autograd, dynamic=True) if compiled else self._in_blocks
+
+    def _in_blocks(
+        self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
+    ) -> tuple[Tensor, Scored]:
+        # A student with more logits than its teacher has one softmax for its loss, and another for its statistics.
+        is_closed = self._closed_form is not None and all(each.shape == logits.shape for each in teacher_logits)
+        differentiate = self._in_closed_form if is_closed else self._by_autograd
+        blocks = []
+        for rows in spans(len(logits), max(1, (CPU_BLOCK if logits.is_cpu else GPU_BLOCK) // logits.shape[1])):
+            others = (targets[rows], weights[rows], diagnostics, *(each[rows] for each in teacher_logits))
+            logits[rows], scored = differentiate(logits[rows], *others)
+            blocks.append(scored)
+        return logits, _join(blocks)
+
+    def _in_closed_form(
+        self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
+    ) -> tuple[Tensor, Scored]:
+        assert self._closed_form is not None
+        logits = self.transform(logits)
+        targets, weights = targets[:, None], weights[:, None].to(logits.dtype)
+        largest, predicted = logits.max(-1, keepdim=True)
+        model = Softmax.of(logits, largest)
+        columns = [(predicted == targets).to(logits.dtype)]
+        columns += [model.cross_entropy(targets), model.entropy()] if diagnostics else [torch.zeros_like(largest)] * 2
+        values, gradient = self._closed_form(model, targets, weights, *teacher_logits)
+        return gradient, ((values * weights).sum(), torch.cat(columns, dim=1).T)
 
     def __call__(
         self,
@@ -92,7 +126,7 @@ def spans(count: int, size: int) -> list[slice]:
     return [slice(count * index // chunks, count * (index + 1) // chunks) for index in range(chunks)]
 
 
-def _join(chunks: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _join(chunks: list[Scored]) -> Scored:
     losses, statistics = zip(*chunks, strict=True)
     return torch.stack(losses).sum(), torch.cat(statistics, dim=1)
 
@@ -113,8 +147,7 @@ class _HeadFunction(torch.autograd.Function):
         weight_gradient = bias_gradient = None
         chunks = []
         for span in spans(len(hidden), head.chunk_targets):
-            logits = F.linear(hidden[span], weight, bias)
-            gradient, scored = head.differentiate(logits, *others(span))
+            gradient, scored = head.differentiate(F.linear(hidden[span], weight, bias), *others(span))
             chunks.append(scored)
             torch.mm(gradient, weight, out=hidden_gradient[span])
             if ctx.needs_input_grad[1]:
@@ -124,6 +157,7 @@ class _HeadFunction(torch.autograd.Function):
                     weight_gradient.addmm_(gradient.T, hidden[span])
             if ctx.needs_input_grad[2]:
                 bias_gradient = gradient.sum(0) if bias_gradient is None else bias_gradient + gradient.sum(0)
+            del gradient  # Or it would still be there beside the next chunk's logits and theirs.
         ctx.gradients = (hidden_gradient, weight_gradient, bias_gradient)
         loss, statistics = _join(chunks)
         ctx.mark_non_differentiable(statistics)

@@ -1,0 +1,34 @@
+"""A softmax left in its parts, so that a loss, its gradient and the statistics share one exponential."""
+
+from typing import NamedTuple
+
+import torch
+
+Tensor = torch.Tensor
+
+
+def row_dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)
+
+
+class Softmax(NamedTuple):
+    """Of logits `[targets, vocabulary]`. A figure of each row is a column, `[targets, 1]`."""
+
+    shifted: Tensor  # The logits less their row's largest.
+    exponentials: Tensor
+    total: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, largest: Tensor) -> "Softmax":
+        shifted = logits - largest
+        exponentials = shifted.exp()
+        return cls(shifted, exponentials, exponentials.sum(-1, keepdim=True))
+
+    def cross_entropy(self, targets: Tensor) -> Tensor:
+        return self.total.log() - self.shifted.gather(-1, targets)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return row_dot(self.exponentials, values) / self.total
+
+    def entropy(self) -> Tensor:
+        return self.total.log() - self.mean(self.shifted)
