@@ -93,7 +93,11 @@ def load_pretrained(
 
 
 def _own_attention(config: PreTrainedConfig) -> str | None:
-    """PyTorch's fused attention has no soft cap."""
+    """What generation and calibration use, and a model that cannot take ours."""
+    # On an H100 PyTorch prefers cuDNN, which plans anew for each shape, and so for each generated token. With a mask
+    # or few key heads it has also given wrong values (PyTorch's issues 193893 and 196678).
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # PyTorch's fused attention has no soft cap.
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
