@@ -1,37 +1,40 @@
 """Putting a prepared run on the hardware: the model, its forward path, the engine and the loader."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tuneyard.core.runs import Phase
+from tuneyard.core.runs import FastPath, Phase
 from tuneyard.core.spec import DistillLoss, Resources
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.distillation.gamma import estimate_gamma
 from tuneyard.trainer.distillation.teacher import Teacher
 from tuneyard.trainer.engine import Engine
+from tuneyard.trainer.fallbacks import fast_paths
 from tuneyard.trainer.gauges import Gauges
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.losses import build_loss
-from tuneyard.trainer.modeling import onednn
 from tuneyard.trainer.modeling.building import DTYPES
+from tuneyard.trainer.modeling.compiling import compile_blocks
 from tuneyard.trainer.modeling.experts import keep_idle_experts_in_step, router_loss_coefficient
-from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule, compile_blocks
+from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule, blocks
 from tuneyard.trainer.modeling.four_bit import pack_base
 from tuneyard.trainer.modeling.fp8 import use_fp8
+from tuneyard.trainer.modeling.last_block import is_worth_trimming
 from tuneyard.trainer.modeling.paths import install_paths, loader_for
 from tuneyard.trainer.modeling.placing import place
+from tuneyard.trainer.modeling.probe import can_trim_last_block
 from tuneyard.trainer.preparation import PreparedRun, write_resolved
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.sampling import Sampler
 from tuneyard.trainer.tuning.memory import Execution, estimate_memory
 from tuneyard.trainer.tuning.planning import describe_job, plan_execution, should_share_prefixes
-from tuneyard.trainer.tuning.size import size_of
+from tuneyard.trainer.tuning.size import ModelSize, size_of
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +56,12 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     own_attention = model.config._attn_implementation
     size = size_of(built, *teachers, four_bit=recipe.has_four_bit_base)
     job = describe_job(run, size)
-    execution = ranks.from_main(lambda: plan_execution(spec.resources, job, _gpu_bytes(ranks)))
+    wanted = spec.resources.model_copy(update={} if fast_paths.allows(FastPath.COMPILE) else {"compile": False})
+    execution = ranks.from_main(lambda: plan_execution(wanted, job, _gpu_bytes(ranks)))
     # A router balances its experts over the tokens of a pass, so it must see them all.
     share = not router_loss_coefficient(model) and ranks.from_main(lambda: should_share_prefixes(run, execution))
     path, *teacher_paths = install_paths([model, *teachers], spec, run.longest, ranks, share=share)
+    path = replace(path, trims_last_block=can_trim_last_block(model) and _should_trim(run, size, execution))
     if ranks.is_main:
         # Before anything goes on the device, so that a run that is too large can be restarted smaller.
         _write_choices(run, execution, path, groundwork.output)
@@ -67,16 +72,12 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     if recipe.has_four_bit_base:
         pack_base(built, ranks.device)
         log.info("%s frozen parameters are held in 4 bits.", f"{size.four_bit:,}")
-    if spec.training.precision == "fp8":
+    if spec.training.precision == "fp8" and fast_paths.take(FastPath.FP8):
         use_fp8(built, ranks.device, packed=path.packed)
-    is_eager_cpu = ranks.device.type == "cpu" and spec.training.precision == "fp32" and not execution.compile
-    if is_eager_cpu and onednn.is_faster_here() and (changed := onednn.use_onednn(built)):
-        log.info("%d linear layers multiply through oneDNN.", changed)
     place(model, ranks, to_partition=execution.zero_stage == 3)
     keep_idle_experts_in_step(model)
     if execution.compile:
-        # A machine without a compiler should train slowly rather than not at all, unless compiling was asked for.
-        torch._dynamo.config.suppress_errors = spec.resources.compile == "auto"
+        fast_paths.take(FastPath.COMPILE)
 
     loader = loader_for(path, execution.micro_batch_tokens, ranks)
     loss, guide = spec.loss, None
@@ -105,10 +106,20 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     return Assembly(engine, loader, Sampler(run, engine, own_attention), gauges, built.compression.config(model))
 
 
+def _should_trim(run: PreparedRun, size: ModelSize, execution: Execution) -> bool:
+    wanted, train = run.spec.resources, run.data.train
+    if wanted.trim_last_block != "auto":
+        return wanted.trim_last_block
+    tokens = int(train.lengths.sum()) * run.plan.total_steps / run.plan.steps_per_epoch / wanted.ranks
+    share = 1 - int(train.target_counts.sum()) / int(train.lengths.sum())
+    return is_worth_trimming(tokens, share, size.width * size.mlp_width, compiled=execution.compile)
+
+
 def _write_choices(run: PreparedRun, execution: Execution, path: ForwardPath, output: Path) -> None:
     chosen = {name: value for name, value in asdict(execution).items() if name in Resources.model_fields}
     wanted = run.spec.resources
     chosen |= {"attention": path.attention or wanted.attention, "share_prefixes": path.shares_prefixes}
+    chosen["trim_last_block"] = path.trims_last_block
     spec = run.spec.model_copy(update={"resources": wanted.model_copy(update=chosen)})
     longest = int(run.data.train.lengths.max())
     write_resolved(run.resolved.model_copy(update={"spec": spec, "longest_example": longest}), output)
@@ -118,7 +129,7 @@ def _place_teacher(
     run: PreparedRun, loss: DistillLoss, model: PreTrainedModel, path: ForwardPath, execution: Execution, ranks: Ranks
 ) -> Teacher:
     if execution.compile:
-        compile_blocks(model)
+        compile_blocks(blocks(model))
     log.info("The teacher's path: %s.", path)
     vocabulary = None if loss.teacher is None else len(run.tokenizer)
     return Teacher(place(model, ranks), path.chunked_head, execution.head_chunk, vocabulary, loss.divergence == "tlsd")

@@ -13,9 +13,10 @@ from typing import NoReturn
 
 from tuneyard.core import runs
 from tuneyard.core.redaction import RedactedStream
-from tuneyard.core.runs import Failed, Finished, Outcome, RunRequest, Stage, Stopped
+from tuneyard.core.runs import Finished, Outcome, RunRequest, Stage, Stopped
 from tuneyard.core.watchdog import Pulse
 from tuneyard.trainer.failures import describe_failure
+from tuneyard.trainer.fallbacks import fast_paths
 from tuneyard.trainer.libraries import import_training, importing
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.stopping import StopRequested
@@ -57,6 +58,7 @@ def run_rank(request: RunRequest, scratch: Path, events_fd: int) -> int:
     configure_libraries(request.device)
     configure_logging(rank)
     reporter = Reporter(events_fd, is_main=rank == 0)
+    fast_paths.begin(request.avoid, reporter.warn)
     outcome: Outcome
     try:
         outcome = _run(request, scratch, reporter)
@@ -65,7 +67,7 @@ def run_rank(request: RunRequest, scratch: Path, events_fd: int) -> int:
     except Exception as error:
         failure = describe_failure(error)
         log.exception("The run failed (%s): %s", failure.code, failure.message)
-        reporter.send(Failed(failure=failure))
+        reporter.send(fast_paths.with_fallback(failure, error))
         return 1
     if rank == 0:
         reporter.send(outcome)

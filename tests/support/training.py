@@ -65,12 +65,12 @@ def tiny_spec(model, data, **changes):
     return merged(base, changes)
 
 
-def train(document, output, *, before=None, must_finish=True, plots=False):
+def train(document, output, *, before=None, must_finish=True, plots=False, avoid=()):
     """Train, and then export. `before` is a picklable function that each process calls first, to plant a fault.
 
     Drawing takes as long as all the rest of a tiny run, so it is left out unless the test looks at the `plots`.
     """
-    request = request_for(document, output)
+    request = request_for(document, output).model_copy(update={"avoid": list(avoid)})
     run = run_stage(request, before=before, plots=plots)
     if isinstance(run.outcome, runs.Finished):
         exported = run_stage(request.to_export(), before=before, plots=plots)

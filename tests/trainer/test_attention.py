@@ -6,8 +6,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuneyard.core.errors import RunError
+from tuneyard.core.runs import FastPath
+from tuneyard.core.spec import ModelOptions
+from tuneyard.trainer.fallbacks import fast_paths
 from tuneyard.trainer.modeling import attention, kernels
 from tuneyard.trainer.modeling.attention import Options, Packing, plain_kernel
+from tuneyard.trainer.modeling.building import build_skeleton, load_pretrained
+from tuneyard.trainer.modeling.config import load_config
 
 CONFIG = SimpleNamespace(num_attention_heads=4, num_key_value_heads=2, hidden_size=32, sliding_window=4096)
 CPU = torch.device("cpu")
@@ -136,3 +141,30 @@ def test_the_call_to_pytorchs_gpu_kernel_fits_its_signature():
         output = kernels.torch_kernel(*inputs, packed, Options(0.25, window=4))
         gradients = torch.autograd.grad(output.sum(), inputs)
     assert [each.shape for each in (output, *gradients)] == [each.shape for each in (inputs[0], *inputs)]
+
+
+def test_a_kernel_that_fails_on_another_rank_or_failed_before_is_passed_over_with_a_warning(monkeypatch):
+    monkeypatch.setattr(kernels, "_unavailable", lambda *_: None)
+    monkeypatch.setattr(kernels, "GPU_KERNELS", dict.fromkeys(kernels.GPU_KERNELS, lambda: plain_kernel))
+    warnings, votes = [], iter([True, False])
+    try:
+        fast_paths.begin([], lambda *warning: warnings.append(warning))
+        assert kernels.choose_kernel("auto", CONFIG, CPU, torch.float32, lambda _: next(votes))[0] == "torch"
+        [(code, message)] = warnings
+        assert (code, "flash-attn failed (it does not work on another rank)" in message) == ("kernel_fallback", True)
+        for avoided, left in ([FastPath.FLASH_ATTN], "torch"), (list(FastPath), "plain"):
+            fast_paths.begin(avoided, print)
+            assert kernels.choose_kernel("flash_attn", CONFIG, CPU, torch.float32)[0] == left
+    finally:
+        fast_paths.begin([], print)
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_no_model_attends_through_cudnn(models, has_weights):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    folder, options = models("llama"), ModelOptions(name="tiny")
+    if has_weights:
+        load_pretrained(folder, options, torch.float32)
+    else:
+        build_skeleton(load_config(folder, options), options)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

@@ -18,7 +18,8 @@ from tuneyard.trainer.losses.head import ChunkedHead, LogitTransform
 from tuneyard.trainer.modeling import attention, kernels
 from tuneyard.trainer.modeling.adapter import add_lora, linear_layers
 from tuneyard.trainer.modeling.building import BuiltModel
-from tuneyard.trainer.modeling.forward import compile_blocks, model_inputs
+from tuneyard.trainer.modeling.compiling import compile_blocks
+from tuneyard.trainer.modeling.forward import blocks, model_inputs
 from tuneyard.trainer.modeling.four_bit import pack_base
 from tuneyard.trainer.modeling.fp8 import use_fp8
 
@@ -46,7 +47,7 @@ def gpu_model(options):
         use_fp8(built, META, packed=True)
     if "checkpointing" in options:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    compile_blocks(model)
+    compile_blocks(blocks(model))
     return model
 
 

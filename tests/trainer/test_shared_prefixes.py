@@ -35,7 +35,7 @@ def data(rows, tmp_path_factory):
 def test_each_prefix_is_held_once_and_unfolds_to_the_full_row(sequences, multiple):
     examples, weights = [Example(np.array(ids), np.array(ids)) for ids in sequences], range(len(sequences))
     shared, full = collate_shared(examples, weights, multiple=multiple), collate(examples, weights, packed=True)
-    prefixes = [tuple(ids[: end + 1]) for ids in sequences or [[0, 0]] for end in range(len(ids))]
+    prefixes = [tuple(ids[: end + 1]) for ids in sequences or [[0, 0, 0]] for end in range(len(ids))]
     places = shared.places[: len(prefixes)].tolist()
     assert len(set(zip(prefixes, places, strict=True))) == len(set(prefixes)) == len(set(places))
     assert (shared.attention_mask.sum(), shared.input_ids.numel() % multiple) == (len(set(prefixes)), 0)

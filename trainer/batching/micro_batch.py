@@ -5,12 +5,14 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tuneyard.trainer.batching.prefixes import share_prefixes
 from tuneyard.trainer.data import IGNORE_INDEX, Example
 
-# What an idle rank runs, at weight 0, so that it takes part in every collective.
-_DUMMY = Example(input_ids=np.zeros(2, dtype=np.int64), labels=np.array([IGNORE_INDEX, 0], dtype=np.int64))
+# What an idle rank runs, at weight 0, so that it takes part in every collective. It has two targets, since the
+# compiler makes a graph of its own for any size of 1.
+_DUMMY = Example(input_ids=np.zeros(3, dtype=np.int64), labels=np.array([IGNORE_INDEX, 0, 0], dtype=np.int64))
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class MicroBatch:
     example_shares: torch.Tensor
     # [targets]: which of the micro-batch's examples each belongs to.
     example_numbers: torch.Tensor
+    # Each of `positions` once, in order, with as many others as fill them up to the row's multiple.
+    predicting: torch.Tensor
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -85,7 +89,15 @@ def collate(examples: Sequence[Example], weights: Sequence[float], *, packed: bo
         weights=torch.from_numpy(np.repeat(np.asarray(weights, dtype=np.float64), counts)),
         example_shares=torch.from_numpy(np.repeat((not is_dummy) / counts, counts)),
         example_numbers=torch.from_numpy(np.repeat(np.arange(len(counts)), counts)),
+        predicting=_predicting(np.concatenate(positions), len(input_ids), multiple),
     )
+
+
+def _predicting(positions: NDArray[np.int64], tokens: int, multiple: int) -> torch.Tensor:
+    is_chosen = np.zeros(tokens, dtype=bool)
+    is_chosen[positions] = True
+    is_chosen[np.flatnonzero(~is_chosen)[: -int(is_chosen.sum()) % multiple]] = True
+    return torch.from_numpy(np.flatnonzero(is_chosen))
 
 
 def _boundaries(lengths: list[int]) -> torch.Tensor:
@@ -99,6 +111,7 @@ def collate_shared(examples: Sequence[Example], weights: Sequence[float], *, mul
     places, distinct = map(torch.from_numpy, share_prefixes([each.input_ids for each in examples or [_DUMMY]]))
     filler = torch.arange(-len(distinct) % multiple)
     lengths = [*full.lengths, len(filler)] if len(filler) else full.lengths
+    positions = places[full.positions]
 
     def shortened(row: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.pad(row[:, distinct], (0, len(filler)))
@@ -112,5 +125,6 @@ def collate_shared(examples: Sequence[Example], weights: Sequence[float], *, mul
         boundaries=_boundaries(lengths),
         places=torch.cat([places, len(distinct) + filler]),
         distinct=torch.cat([distinct, len(places) + filler]),
-        positions=places[full.positions],
+        positions=positions,
+        predicting=_predicting(positions.numpy(), len(distinct) + len(filler), multiple),
     )

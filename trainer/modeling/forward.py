@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch.fx.experimental import _config as shapes
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -14,7 +13,9 @@ from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.losses import TokenLoss
 from tuneyard.trainer.losses.head import ChunkedHead, LogitTransform, TeacherLogits, score_logits
 from tuneyard.trainer.modeling.attention import Packing
+from tuneyard.trainer.modeling.compiling import compile_blocks
 from tuneyard.trainer.modeling.experts import router_loss_coefficient
+from tuneyard.trainer.modeling.last_block import TargetsOnly
 
 Tensor = torch.Tensor
 
@@ -29,12 +30,14 @@ class ForwardPath:
     # Rotary frequencies that follow the longest example in a pass would let examples affect one another.
     one_example_per_pass: bool = False
     shares_prefixes: bool = False
+    trims_last_block: bool = False
 
     def __str__(self) -> str:
         layout = "one example per pass" if self.one_example_per_pass else "packed" if self.packed else "padded"
         layout += " with shared prefixes" if self.shares_prefixes else ""
         attention = f"{self.attention} attention kernel" if self.attention else "the model's own attention"
-        return f"{layout}, {attention}, {'chunked head' if self.chunked_head else 'full logits'}"
+        head = "chunked head" if self.chunked_head else "full logits"
+        return f"{layout}, {attention}, {head}{', trimmed last block' if self.trims_last_block else ''}"
 
 
 class Output(NamedTuple):
@@ -95,18 +98,6 @@ class Head(torch.nn.Module):
         return self._chunked(hidden.to(weight.dtype), weight, bias, targets, weights, diagnostics, teacher)
 
 
-def compile_blocks(model: PreTrainedModel) -> None:
-    # Or sizes that happen to be equal in the first pass are taken for one, and compiled again when they part.
-    shapes.use_duck_shape = False
-    # Beyond this PyTorch stops compiling. Training, evaluation, a teacher and each kind of block take a graph each.
-    torch._dynamo.config.recompile_limit = 64
-    # transformers' attention sets a variable and resets it. Under gradient checkpointing that would break the graph.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    # `forward`, not the module: ZeRO-3's hooks then stay outside the graph. All blocks share one graph.
-    for block in blocks(model):
-        block.forward = torch.compile(block.forward, dynamic=True)
-
-
 class TrainingModule(torch.nn.Module):
     def __init__(
         self,
@@ -127,14 +118,22 @@ class TrainingModule(torch.nn.Module):
         if path.chunked_head:
             chunked = ChunkedHead(loss, logit_transform(model), chunk_targets, compiled=compiled)
             self.head = Head(model.get_output_embeddings(), chunked)
+        self._last_mlp = TargetsOnly(blocks(model)[-1].mlp) if path.trims_last_block else None
         if compiled:
-            compile_blocks(model)
+            compile_blocks(blocks(model))
+
+    def train(self, mode: bool = True) -> Self:
+        if self._last_mlp is not None:
+            self._last_mlp.switch(mode)
+        return super().train(mode)
 
     def forward(self, batch: MicroBatch) -> Output:
         diagnostics = self.loss.needs_diagnostics or not self.training
         # The teacher goes first, so that its activations are gone before the student's pile up.
         teacher, weights = self._guide(batch)
         inputs = model_inputs(batch)
+        if self._last_mlp is not None:
+            self._last_mlp.positions = batch.predicting
         routed = bool(self.router_coefficient) and self.training
         if routed:
             inputs |= {"output_router_logits": True, "attention_mask": batch.attention_mask}

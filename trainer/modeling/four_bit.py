@@ -1,26 +1,57 @@
 """QLoRA's frozen base (arXiv 2305.14314): linear layers held as bitsandbytes' NF4, and widened for each product."""
 
+import math
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from tuneyard.core.runs import FastPath
 from tuneyard.models._layers import weight_matrix
+from tuneyard.trainer.fallbacks import fast_paths
 from tuneyard.trainer.libraries import import_bitsandbytes
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe
 
 Tensor = torch.Tensor
 
 _BLOCK = 64
+_LEVELS = (
+    *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334),
+    *(-0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+)
 
 
-def _pack(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Two codes to a byte, and a scale for each block."""
-    import_bitsandbytes()
-    source = weight.detach() if weight.is_meta else weight.detach().to(device)
-    return torch.ops.bitsandbytes.quantize_4bit(source.contiguous(), _BLOCK, "nf4", torch.uint8)  # type: ignore[no-any-return]
+def _pack(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Two codes to a byte, and a scale for each block.
+
+    Not by bitsandbytes, whose GPU and CPU kernels are separate code: the export must round as training did.
+    """
+    levels, count = _levels(weight.device), weight.numel()
+    blocks = F.pad(weight.flatten(), (0, -count % _BLOCK)).view(-1, _BLOCK).float()
+    scales = blocks.abs().amax(1)
+    shares = blocks * scales.clamp_min(torch.finfo(scales.dtype).tiny).reciprocal()[:, None]
+    codes = torch.bucketize(shares, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)
+    pairs = codes.view(-1, 2)[: (count + 1) // 2]
+    return pairs[:, :1] * 16 + pairs[:, 1:], scales
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    return torch.tensor(_LEVELS, dtype=torch.float32, device=device)
+
+
+def _unpack_plainly(codes: Tensor, scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    levels = _levels(codes.device)
+    shares = F.embedding(codes.int(), torch.cartesian_prod(levels, levels)).flatten()
+    blocks = F.pad(shares, (0, -len(shares) % _BLOCK)).view(-1, _BLOCK).mul_(scales[:, None])
+    return blocks.flatten()[: math.prod(shape)].view(shape).to(dtype)
 
 
 def _unpack(codes: Tensor, scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    if not fast_paths.allows(FastPath.BITSANDBYTES):
+        return _unpack_plainly(codes, scales, shape, dtype)
     return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _BLOCK, "nf4", shape, dtype).view(shape)  # type: ignore[no-any-return]
 
 
@@ -57,7 +88,9 @@ class FourBitLinear(torch.nn.Module):
         weight = weight_matrix(layer)
         self.out_features, self.in_features = weight.shape
         self._dtype = weight.dtype
-        codes, scales = _pack(weight, device)
+        if fast_paths.take(FastPath.BITSANDBYTES):
+            import_bitsandbytes()
+        codes, scales = _pack(weight.detach() if weight.is_meta else weight.detach().to(device))
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
         self.bias = layer.bias
@@ -81,6 +114,6 @@ def pack_base(built: BuiltModel, device: torch.device) -> None:
 @torch.no_grad()
 def round_base(built: BuiltModel, recipe: Recipe) -> None:
     """For the export: give the layers the values that the adapter was trained on."""
-    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     for layer in built.base_layers().values() if recipe.has_four_bit_base else ():
-        weight_matrix(layer).copy_(FourBitLinear(layer, device).weight)
+        weight = weight_matrix(layer)
+        weight.copy_(_unpack_plainly(*_pack(weight), list(weight.shape), weight.dtype))

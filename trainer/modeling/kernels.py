@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.runs import FastPath
+from tuneyard.trainer.fallbacks import fast_paths, first_line
 from tuneyard.trainer.modeling.attention import Kernel, Options, Packing, Tensor, plain_kernel
 from tuneyard.trainer.modeling.config import attention_heads
 
@@ -54,21 +56,31 @@ def torch_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, op
 
 
 GPU_KERNELS: dict[str, Callable[[], Kernel]] = {"flash_attn": _flash_attn_kernel, "torch": lambda: torch_kernel}
+_FAST_PATHS = {"flash_attn": FastPath.FLASH_ATTN, "torch": FastPath.TORCH_ATTENTION}
 
 
-def choose_kernel(wanted: str, config: Any, device: torch.device, dtype: torch.dtype) -> tuple[str, Kernel]:
-    """The first kernel that suits the model and passes the check. One that was asked for by name must."""
+def choose_kernel(
+    wanted: str, config: Any, device: torch.device, dtype: torch.dtype, on_any_rank: Callable[[bool], bool] = bool
+) -> tuple[str, Kernel]:
+    """The first kernel that suits the model and passes the check on all ranks. One that is asked for by name must."""
+    if wanted in _FAST_PATHS and not fast_paths.allows(_FAST_PATHS[wanted]):
+        wanted = "auto"
     for name, load in GPU_KERNELS.items():
-        if wanted not in ("auto", name):
+        if wanted not in ("auto", name) or not fast_paths.allows(_FAST_PATHS[name]):
             continue
-        problem = _unavailable(name, device, dtype)
-        if problem is None and (problem := disagreement(load, config, device, dtype)) is None:
+        absence = _unavailable(name, device, dtype)
+        problem = absence or disagreement(load, config, device, dtype)
+        if not on_any_rank(problem is not None):
+            fast_paths.take(_FAST_PATHS[name])
             return name, load()
+        problem = problem or "it does not work on another rank"
         if wanted == name:
             message = f'The {name} attention kernel cannot be used: {problem}. Set resources.attention to "auto".'
             raise RunError(ErrorCode.INVALID_SPEC, message)
-        if device.type == "cuda":
-            log.info("Not using the %s attention kernel: %s.", name, problem)
+        if absence is None:
+            fast_paths.report(_FAST_PATHS[name], problem)
+        elif device.type == "cuda":
+            log.info("Not using the %s attention kernel: %s.", name, absence)
     return "plain", plain_kernel
 
 
@@ -102,8 +114,8 @@ def disagreement(load: Callable[[], Kernel], config: Any, device: torch.device, 
         try:
             actual = results(load(), options)
         except Exception as error:
-            return f"it failed on a test batch ({type(error).__name__}: {error})"
+            return f"it failed on a test batch with {first_line(error)}"
         for got, expected in zip(actual, results(plain_kernel, options), strict=True):
             if not (error_size := relative_error(got, expected)) <= _TOLERANCE:
-                return f"it differs from the plain path on a test batch (relative error {error_size:.2g})"
+                return f"it differs from the plain path on a test batch, by a relative error of {error_size:.2g}"
     return None

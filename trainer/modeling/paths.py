@@ -38,9 +38,8 @@ def _install(model: PreTrainedModel, path: ForwardPath, spec: Spec, ranks: Ranks
         return path
     name, kernel = "plain", attention.plain_kernel
     if path.packed:
-        name, kernel = choose_kernel(
-            spec.resources.attention, model.config.get_text_config(), ranks.device, model.dtype
-        )
+        config = model.config.get_text_config()
+        name, kernel = choose_kernel(spec.resources.attention, config, ranks.device, model.dtype, ranks.any)
     model.set_attn_implementation(attention.register(name, kernel))
     return replace(path, attention=name)
 

@@ -15,7 +15,7 @@ from tuneyard.trainer.batching.micro_batch import MicroBatch, collate, collate_s
 from tuneyard.trainer.data import Example
 from tuneyard.trainer.modeling import attention
 from tuneyard.trainer.modeling.config import context_length, rope_settings
-from tuneyard.trainer.modeling.forward import ForwardPath, logit_transform, model_inputs, weight_and_bias
+from tuneyard.trainer.modeling.forward import ForwardPath, blocks, logit_transform, model_inputs, weight_and_bias
 from tuneyard.trainer.modeling.kernels import relative_error
 
 log = logging.getLogger(__name__)
@@ -35,9 +35,17 @@ _PATHS = [
 def choose_path(model: PreTrainedModel, *, pack: bool, longest: int, share: bool = False) -> ForwardPath:
     """`longest` is the longest example. The check runs on the host, before the model is partitioned."""
     paths = [path for path in _PATHS if (pack or not path.packed) and (share or not path.shares_prefixes)]
-    is_proven = model.config.model_type in _PROVEN and type(model).__module__.startswith("transformers.models.")
-    path = paths[0] if is_proven else _first_faithful(model, paths, longest)
+    path = paths[0] if _is_proven(model) else _first_faithful(model, paths, longest)
     return replace(path, one_example_per_pass=_rope_follows_length(model, longest))
+
+
+def _is_proven(model: PreTrainedModel) -> bool:
+    return model.config.model_type in _PROVEN and type(model).__module__.startswith("transformers.models.")
+
+
+def can_trim_last_block(model: PreTrainedModel) -> bool:
+    """In these families no token's MLP sees another's, and none follows the last block's."""
+    return _is_proven(model) and hasattr(blocks(model)[-1], "mlp")
 
 
 def _rope_follows_length(model: PreTrainedModel, longest: int) -> bool:

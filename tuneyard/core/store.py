@@ -49,7 +49,7 @@ def job_key(job_id: str) -> str:
 
 def spec_hash(spec: Spec) -> str:
     """A key that came after the first release is left out at its default, so that stored hashes still match."""
-    later_keys = {"resources": {"device"}} if spec.resources.device == "auto" else None
+    later_keys = {"resources": {key for key in ("device", "trim_last_block") if getattr(spec.resources, key) == "auto"}}
     return keys.digest(json.dumps(spec.model_dump(mode="json", exclude=later_keys), sort_keys=True))
 
 

@@ -42,6 +42,9 @@ class Resources(Section):
     share_prefixes: Switch = "auto"
     """Compute once the tokens that a pass's examples begin with, such as a system prompt. `auto` does so if that saves
     5% of the first steps' tokens. It needs packing, and is off for a mixture of experts with a balancing loss."""
+    trim_last_block: Switch = "auto"
+    """Leave out the last block's MLP at positions that predict no target. `auto` does so if a tenth of the tokens are
+    such and, since it takes a graph of its own, a compiled job is long enough to repay that."""
     pool: Pool = DEFAULT_POOL
     """Only workers with this `TUNEYARD_POOL` train the job."""
     time_limit_minutes: Annotated[float, Field(gt=0, le=1e9)] | None = None
