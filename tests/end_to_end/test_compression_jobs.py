@@ -51,7 +51,7 @@ def test_a_compressed_model_is_downloaded_and_teaches_the_next_job(up, models, t
 
 
 def test_a_long_phase_shows_progress_and_can_be_cancelled(up, models, tmp_path):
-    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [5, 6]}] * 100_000)
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [5, 6]}] * 20_000)
     with Client(up.url) as client:
         spec = tiny_spec(models("llama"), client.upload(prompts).id)
         spec["data"]["from_teacher"] = {}

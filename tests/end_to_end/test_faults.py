@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_job_outlives_the_api_redis_its_data_a_cut_line_and_the_death_of_everything(models, tmp_path):
-    with Cluster(tmp_path, allowed_roots=models("llama"), lease_seconds=8) as cluster:
+    with Cluster(tmp_path, allowed_roots=models("llama"), lease_seconds=6) as cluster:
         client, first = cluster.client, cluster.add_worker()
         spec = long_spec(client, models("llama"), tmp_path, "job")
         cluster.fault("job", "brake").touch()
@@ -57,7 +57,7 @@ def test_a_job_outlives_the_api_redis_its_data_a_cut_line_and_the_death_of_every
 
 
 def test_stops_are_no_crashes_and_a_hang_is_one_but_a_slow_step_is_not(models, tmp_path):
-    settings = {"allowed_roots": models("llama"), "stall_seconds": 8, "lease_seconds": 8}
+    settings = {"allowed_roots": models("llama"), "stall_seconds": 5, "lease_seconds": 8}
     with Cluster(tmp_path, **settings) as cluster:
         client, worker = cluster.client, cluster.add_worker()
         # Any stop that counted would end it.
@@ -73,7 +73,7 @@ def test_stops_are_no_crashes_and_a_hang_is_one_but_a_slow_step_is_not(models, t
 
         worker.start()
         cluster.wait_for_steps(job_id, attempt=2)
-        cluster.fault("job", "crawl-seconds").write_text("12")
+        cluster.fault("job", "crawl-seconds").write_text("8")
         cluster.fault("job", "crawl").touch()
         wait_until(lambda: not cluster.fault("job", "crawl").exists())
         cluster.wait_for_steps(job_id, attempt=2)

@@ -7,9 +7,10 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from tests.support.cluster import planting
 from tests.support.plain_loop import assert_equals_plain_loop, assert_same_weights, load_plain
 from tests.support.rows import chat_rows, token_rows, write_jsonl
-from tests.support.servers import TUNEYARD, Command, free_port, wait_until
+from tests.support.servers import FORKED, TUNEYARD, Command, free_port, wait_until
 from tests.support.tensorboard_files import charted
 from tests.support.training import Run, tiny_spec, train
 from tuneyard.cli import main
@@ -37,23 +38,30 @@ def test_train_stops_on_ctrl_c_and_the_same_command_resumes(tuneyard, models, tm
     write_jsonl(folder / "train.jsonl", rows)
     (folder / "base").symlink_to(models("gpt2"))
     spec = tiny_spec(
-        "base", "train.jsonl", training={"epochs": 25, "learning_rate": 1e-4}, resources={"gpus_per_node": 2}
+        "base",
+        "train.jsonl",
+        name="run",
+        training={"epochs": 10, "learning_rate": 1e-4},
+        resources={"gpus_per_node": 2},
     )
-    command = Command(["train", write_spec(folder, spec), "--output", "my run"], tmp_path)
+    command = Command(["train", write_spec(folder, spec), "--output", "my run"], tmp_path, FORKED)
+    command.environment |= planting(tmp_path)
+    (brake := tmp_path / "run.brake").touch()
     with command:
-        wait_until(lambda: "step 2/100" in command.output)
+        wait_until(lambda: "step 2/40" in command.output)
         assert "another `tuneyard train`" in tuneyard("train", folder / "spec.yaml", "--output", out).output
         assert command.stop(signal.SIGINT) == 130
     stopped_at = runs.checkpoint_steps(out)[-1]
-    assert len(Run(out, None).rows()) == stopped_at < 100
+    assert len(Run(out, None).rows()) == stopped_at < 40
+    brake.unlink()
     with command:
         assert command.wait() == 0
     assert f"Resuming after step {stopped_at}" in command.output
     assert "2 x cpu" in command.output
     assert_equals_plain_loop(Run(out, None), models("gpt2"), rows, spec)
-    assert [step for step, _ in charted(out, "train/loss")] == list(range(1, 101))
+    assert [step for step, _ in charted(out, "train/loss")] == list(range(1, 41))
 
-    assert tuneyard("export", runs.checkpoint_folder(out, 100), "--output", "again").exit_code == 0
+    assert tuneyard("export", runs.checkpoint_folder(out, 40), "--output", "again").exit_code == 0
     assert_same_weights(load_plain(tmp_path / "again/model"), load_plain(out / "model"), tolerance=0)
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_job_of_two_nodes_starts_on_both_or_neither_and_restarts_as_one(models, tmp_path):
-    with Cluster(tmp_path, allowed_roots=models("llama"), lease_seconds=8, cpu_slots=1) as cluster:
+    with Cluster(tmp_path, allowed_roots=models("llama"), lease_seconds=6, cpu_slots=1) as cluster:
         client = cluster.client
         cluster.add_worker()
         spec = long_spec(client, models("llama"), tmp_path, "job", resources={"nodes": 2, "zero_stage": 3})
@@ -80,7 +80,7 @@ def network():
 
 def test_nodes_find_and_wait_for_each_other_across_network_namespaces(network, models, tmp_path):
     bridge, hosts = network
-    with Cluster(tmp_path, allowed_roots=models("llama"), cpu_slots=1, stall_seconds=8) as cluster:
+    with Cluster(tmp_path, allowed_roots=models("llama"), cpu_slots=1, stall_seconds=5) as cluster:
         client = cluster.client
         workers = [
             cluster.add_worker(relay_address=bridge, prefix=["ip", "netns", "exec", host], cache=tmp_path / host)
@@ -89,7 +89,7 @@ def test_nodes_find_and_wait_for_each_other_across_network_namespaces(network, m
         assert [cluster.record_of(worker).address for worker in workers] == list(hosts.values())
         spec = long_spec(client, models("llama"), tmp_path, "job", resources={"nodes": 2}, training={"epochs": 5})
         # Node 1 waits for node 0 for longer than its own watchdog allows.
-        cluster.fault("job", "crawl-seconds").write_text("12")
+        cluster.fault("job", "crawl-seconds").write_text("8")
         cluster.fault("job", "crawl").touch()
         job_id = client.submit(spec).id
         cluster.wait_for(job_id, lambda job: job.attempt)

@@ -40,8 +40,9 @@ def test_higher_priority_preempts_through_a_checkpoint_and_the_time_limit_ends_a
 
 
 def test_cancel_ends_ranks_that_ignore_it_on_every_node(models, tmp_path):
-    with Cluster(tmp_path, allowed_roots=models("llama"), cpu_slots=1) as cluster:
+    with Cluster(tmp_path, allowed_roots=models("llama"), cpu_slots=1, stop_grace_seconds=1) as cluster:
         client = cluster.client
+        cluster.fault("job", "brake").touch()
         job_id = client.submit(long_spec(client, models("llama"), tmp_path, "job", resources={"nodes": 2})).id
         for _ in range(2):
             cluster.add_worker()

@@ -11,13 +11,13 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from tests.support.cluster import are_gone, ranks_below
+from tests.support.cluster import are_gone, planting, ranks_below
 from tests.support.openai_sdk import ignoring_deprecation, sdk_for
 from tests.support.plain_loop import assert_same_weights, load_plain
 from tests.support.rows import chat_rows, write_jsonl
 from tests.support.servers import TUNEYARD, Up, wait_until
 from tests.support.training import tiny_spec
-from tests.support.twins import ROWS, assert_trained_as_the_plain_loop
+from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
 from tuneyard.client import Client
 
 pytestmark = pytest.mark.slow
@@ -145,12 +145,12 @@ def test_a_job_outlives_its_rank_its_worker_and_ctrl_c(models, tmp_path):
         wait_until(has_new_checkpoint)
         return ranks_below(service.process.pid)
 
-    service = Up(tmp_path, allowed_roots=models("llama").parent, lease_seconds=6)
+    service = Up(tmp_path, allowed_roots=models("llama").parent, lease_seconds=6, pass_env="PLANTED_*")
+    service.environment |= planting(tmp_path)
+    (brake := tmp_path / "job.brake").touch()
     with Client(service.url) as client:
         with service:
-            training = {"epochs": 100, "learning_rate": 1e-4}
-            spec = tiny_spec(models("llama"), upload(client, tmp_path), training=training, max_attempts=5)
-            spec |= {"resources": {"gpus_per_node": 2}, "checkpoint": {"every_steps": 10}}
+            spec = long_spec(client, models("llama"), tmp_path, "job", resources={"gpus_per_node": 2}, max_attempts=5)
             job_id = client.submit(spec).id
 
             ranks = progress_in(1)
@@ -167,6 +167,7 @@ def test_a_job_outlives_its_rank_its_worker_and_ctrl_c(models, tmp_path):
             assert are_gone(everything)
 
         service.log.unlink()
+        brake.unlink()
         with service:
             assert assert_trained_as_the_plain_loop(client, job_id, models("llama"), spec, tmp_path).attempt == 4
             events = httpx.get(f"{service.url}/jobs/{job_id}/events").text

@@ -8,7 +8,7 @@ import yaml
 
 from tests.support.cluster import Cluster, are_gone, attempt_endings, planting
 from tests.support.rows import write_jsonl
-from tests.support.servers import Command, wait_until
+from tests.support.servers import FORKED, Command, wait_until
 from tests.support.training import tiny_spec
 from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
 
@@ -36,7 +36,7 @@ def test_train_too_starts_again_smaller(models, tmp_path):
     spec = tiny_spec(models("llama"), "rows.jsonl", name="run", resources={"micro_batch_tokens": 100})
     (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
     (tmp_path / "run.greedy").touch()
-    command = Command(["train", "spec.yaml", "--output", "out"], tmp_path)
+    command = Command(["train", "spec.yaml", "--output", "out"], tmp_path, FORKED)
     command.environment |= planting(tmp_path)
     with command:
         assert command.wait() == 0
@@ -50,7 +50,7 @@ def test_train_too_starts_again_smaller(models, tmp_path):
 def test_train_keeps_to_its_time_and_its_one_machine(models, tmp_path, resources, status, cause):
     spec = tiny_spec(models("llama"), write_jsonl(tmp_path / "rows.jsonl", ROWS), resources=resources)
     (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
-    with Command(["train", "spec.yaml", "--output", "out"], tmp_path) as command:
+    with Command(["train", "spec.yaml", "--output", "out"], tmp_path, FORKED) as command:
         assert (command.wait(), cause in command.output) == (status, True)
 
 

@@ -15,14 +15,14 @@ def test_a_job_outlives_an_outage_redis_and_its_workers_disk(models, s3, line, t
     root, inputs = s3.new_prefix(), s3.new_prefix()
     s3.put_folder(inputs / "model", models("llama"))
     s3.put(inputs / "rest.jsonl", write_jsonl(tmp_path / "rest.jsonl", ROWS[8:]).read_bytes())
-    cluster = Cluster(tmp_path, allowed_buckets=inputs, lease_seconds=8)
+    cluster = Cluster(tmp_path, allowed_buckets=inputs, lease_seconds=6)
     cluster.settings["storage"] = cluster.api.environment["TUNEYARD_STORAGE"] = str(root)
     with cluster:
         client = cluster.client
         for name in ("first", "second"):
             cluster.add_worker(cache=tmp_path / name, cpu_slots=1)
         sources = [client.upload(write_jsonl(tmp_path / "start.jsonl", ROWS[:8])).id, f"{inputs}/rest.jsonl"]
-        changes = {"data": {"train": sources}, "training": {"epochs": 20}, "checkpoint": {"every_steps": 5}}
+        changes = {"data": {"train": sources}, "checkpoint": {"every_steps": 5}}
         spec = long_spec(client, inputs / "model", tmp_path, "job", resources={"nodes": 2}, **changes)
         cluster.fault("job", "brake").touch()
         job_id = client.submit(spec).id

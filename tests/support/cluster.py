@@ -9,7 +9,7 @@ import httpx
 import psutil
 
 from tests.support.relay import Relay
-from tests.support.servers import TUNEYARD, Command, RedisServer, free_port, wait_until
+from tests.support.servers import FORKED, TUNEYARD, Command, RedisServer, free_port, wait_until
 from tuneyard.client import Client
 from tuneyard.core.jobs import JobEvent
 from tuneyard.core.storage import Storage
@@ -86,14 +86,16 @@ class Server(Command):
 
 class Cluster:
     def __init__(self, folder, *, plants_faults=True, **settings):
+        """With `plants_faults` its processes are forked. Without, as in a benchmark, they start as a user's do."""
         self.folder = folder
+        self._command = FORKED if plants_faults else TUNEYARD
         self.redis = RedisServer(folder, fsync="always")
         self.storage = Storage(Path(settings.pop("storage", folder / "storage")))
         self.settings = {"storage": self.storage.root, "redis_url": self.redis.url, "pass_env": "PLANTED_*"} | settings
         self.store = JobStore(self.redis.url)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.api = Server(["serve", "--port", port], folder, **self.settings)
+        self.api = Server(["serve", "--port", port], folder, self._command, **self.settings)
         self.client = Client(self.url)
         self.workers = []
         self._planting = planting(folder) if plants_faults else {}
@@ -124,7 +126,7 @@ class Cluster:
         relay = Relay(self.redis.port, relay_address)
         self._cleanup.callback(relay.close)
         settings = self.settings | {"redis_url": f"redis://{relay.address}:{relay.port}/0"} | settings
-        worker = Server(["worker"], self.folder, [*prefix, *TUNEYARD], **settings)
+        worker = Server(["worker"], self.folder, [*prefix, *TUNEYARD] if prefix else self._command, **settings)
         worker.relay = relay
         worker.environment |= (
             self._planting | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)} | (environment or {})

@@ -1,7 +1,13 @@
-"""Imported once by the tests' fork server, so that each rank starts in milliseconds."""
+"""Imported once by the tests' fork server, so that each rank and each server starts in milliseconds."""
 
-from tuneyard.trainer.libraries import import_everything
+from importlib import import_module
+
+from tuneyard.trainer.libraries import import_everything, importing
 from tuneyard.trainer.process import configure_libraries
 
 configure_libraries("cpu")
 import_everything("cpu")
+# Last, since a machine that only trains lacks their libraries. The fork server then does without them.
+with importing():
+    for module in ("tuneyard.cli", "tuneyard.service.app", "tuneyard.worker.app", "celery.apps.worker"):
+        import_module(module)

@@ -14,7 +14,10 @@ from pathlib import Path
 import httpx
 import redis
 
+from tests.support.forking import ForkedCommand
+
 TUNEYARD = [sys.executable, "-m", "tuneyard"]
+FORKED = ["tuneyard"]
 
 
 def free_port():
@@ -75,9 +78,10 @@ class RedisServer:
 
 
 class Command:
-    """A `tuneyard` command in the background, on the CPU, with its output in a file."""
+    """A `tuneyard` command in the background, on the CPU, with its output in a file. `FORKED` starts it at once."""
 
     def __init__(self, arguments, folder, command=TUNEYARD, **settings):
+        self._is_forked = command is FORKED
         self.arguments = [*command, *map(str, arguments)]
         self.folder = folder
         self.log = folder / f"{arguments[0]}-{time.monotonic_ns()}.log"
@@ -89,8 +93,10 @@ class Command:
 
     def __enter__(self):
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self.arguments, env=self.environment, stdout=log, stderr=log, cwd=self.folder
+            self.process = (
+                ForkedCommand(self.arguments, self.environment, self.log, self.folder)
+                if self._is_forked
+                else subprocess.Popen(self.arguments, env=self.environment, stdout=log, stderr=log, cwd=self.folder)
             )
         return self
 
@@ -114,10 +120,11 @@ class Command:
 
 
 class Up(Command):
-    def __init__(self, folder, workers=1, **settings):
+    def __init__(self, folder, workers=1, command=FORKED, **settings):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        super().__init__(["up", "--port", port, "--home", folder / "home", "--workers", workers], folder, **settings)
+        arguments = ["up", "--port", port, "--home", folder / "home", "--workers", workers]
+        super().__init__(arguments, folder, command, **settings)
 
     def __enter__(self):
         super().__enter__()

@@ -10,9 +10,9 @@ ROWS = token_rows(16)
 
 
 def long_spec(client, base, folder, name, **changes):
-    """160 steps, with a checkpoint at every other. Under the planted brake it outlasts any test."""
+    """80 steps, with a checkpoint at every other. Under the planted brake it outlasts any test."""
     data = client.upload(write_jsonl(folder / "train.jsonl", ROWS)).id
-    spec = tiny_spec(base, data, name=name, training={"epochs": 40, "learning_rate": 1e-4})
+    spec = tiny_spec(base, data, name=name, training={"epochs": 20, "learning_rate": 1e-4})
     return merged(spec | {"checkpoint": {"every_steps": 2}}, changes)
 
 
