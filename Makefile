@@ -2,8 +2,9 @@
 PYTHON ?= $(shell for each in python3.11 python3.12 python3.13 python3; do $$each -c '' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-quick lint format benchmark gpu-check deployment-check fuzz
+.PHONY: install demo test-tools test test-quick test-full lint format benchmark gpu-check gpu-kit deployment-check fuzz
 
 install: .venv/installed
 	@scripts/install-redis.sh .venv
@@ -18,13 +19,18 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo/demo.py
 
-test: install
+test-tools: install
 	@scripts/install-s3-server.sh .venv
 	@scripts/install-chromium.sh .venv
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test: test-tools
+	$(PYTEST)
 
 test-quick: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow and not full"
+
+test-full: test-tools
+	$(PYTEST) -m ""
 
 lint: install
 	$(BIN)/ruff check
@@ -50,3 +56,6 @@ deployment-check: install
 gpu-check: install
 	$(BIN)/pytest --numprocesses 4 -m gpu tests/trainer/test_gpu.py tests/core/test_machine.py
 	$(MAKE) benchmark BENCHMARK='--cases full auto fp8 --profile runs/profile'
+
+gpu-kit: install
+	$(BIN)/python -m scripts.make_gpu_kit $(if $(CHATS),--chats "$(CHATS)")

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Records the versions in .venv as the tested ones. Run it after an upgrade that passes `make test`.
+# Records the versions in .venv as the tested ones. Run it after an upgrade that passes `make test-full`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 {

@@ -18,9 +18,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Whole files are dealt to the workers. With the long ones first, the workers end together.
+LONG_FIRST = ("tests/end_to_end/", "tests/compression/", "tests/trainer/", "tests/core/", "tests/storage/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONG_FIRST])
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not visible_gpus():
-        pytest.skip("needs a CUDA GPU")
+    if (marker := item.get_closest_marker("gpu")) and not visible_gpus():
+        is_rehearsed = marker.kwargs.get("rehearsable") and "REHEARSE_GPU_TESTS" in os.environ
+        if not is_rehearsed:
+            pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from tests.compression.twins import DISTILL, INT3, LORA, SHARED, assert_equals_plain_twin, twin_spec
+from tests.support.grids import full, pairwise
 from tests.support.training import tiny_spec, train
 from tuneyard.core.spec_parsing import SpecError, parse_spec
 
@@ -44,23 +45,24 @@ def test_adapter_dropout_cannot_pass_through_a_quantizer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cell", [cell for cell in CELLS if cell[0] != "none" and not refusal(*cell)], ids="-".join)
-def test_a_cell_equals_the_plain_loop(models, rows, data, out, cell):
-    spec = spec_of(models("llama"), data, *cell)
+@pytest.mark.parametrize(
+    ("compression", "loss", "weighting", "adapter"),
+    pairwise(cell for cell in CELLS if cell[0] != "none" and not refusal(*cell)),
+)
+def test_a_cell_equals_the_plain_loop(models, rows, data, out, compression, loss, weighting, adapter):
+    spec = spec_of(models("llama"), data, compression, loss, weighting, adapter)
     assert_equals_plain_twin(train(spec, out), spec, rows)
 
 
 def _hardware():
-    for compression, adapter, stage in itertools.product(("quantize", "basis_sharing"), ("full", "lora"), (1, 2, 3)):
-        yield compression, adapter, {"gpus_per_node": 2, "zero_stage": stage}
-    for compression, resources in itertools.product(
-        ("quantize", "basis_sharing"),
-        [
-            {"gpus_per_node": 3, "zero_stage": 3, "gradient_checkpointing": True, "offload": "all"},
-            {"gpus_per_node": 2, "zero_stage": 2, "gradient_checkpointing": True, "offload": "optimizer"},
-        ],
-    ):
-        yield compression, "full", resources
+    stages = [{"gpus_per_node": 2, "zero_stage": stage} for stage in (1, 2, 3)]
+    yield from pairwise(itertools.product(("quantize", "basis_sharing"), ("full", "lora"), stages))
+    all_offloaded = {"gpus_per_node": 3, "zero_stage": 3, "gradient_checkpointing": True, "offload": "all"}
+    optimizer_offloaded = {"gpus_per_node": 2, "zero_stage": 2, "gradient_checkpointing": True, "offload": "optimizer"}
+    yield "quantize", "full", optimizer_offloaded
+    yield "basis_sharing", "full", all_offloaded
+    yield full("quantize", "full", all_offloaded)
+    yield full("basis_sharing", "full", optimizer_offloaded)
 
 
 @pytest.mark.slow

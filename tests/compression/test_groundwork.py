@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.compression.twins import INT3, LORA, SHARED, assert_same_logits, plain_start
+from tests.support.grids import full
 from tests.support.models import make_model
 from tests.support.plain_compression import all_inputs, layers_of
 from tests.support.plain_loop import example_losses, load_plain
@@ -52,8 +53,9 @@ def mean_loss(model, rows):
 
 
 @slow
-@pytest.mark.parametrize("has_eval", [True, False])
-@pytest.mark.parametrize("compression", [INT3, SHARED], ids=lambda options: options["type"])
+@pytest.mark.parametrize(
+    ("compression", "has_eval"), [(INT3, True), full(INT3, False), full(SHARED, True), (SHARED, False)], ids=str
+)
 def test_the_report_scores_all_three_models(models, rows, data, held_out, held_out_rows, out, compression, has_eval):
     spec = tiny_spec(models("llama"), data, compression=compression)
     spec["data"]["eval"] = str(held_out) if has_eval else None
@@ -121,7 +123,12 @@ def pieces_of(out):
 @slow
 @pytest.mark.parametrize(
     ("compression", "adapter", "stops"),
-    [(INT3, LORA, (1, 7)), (INT3, None, (3,)), (SHARED | {"refit": True}, LORA, (1, 12, 12)), (SHARED, None, (5,))],
+    [
+        (INT3, LORA, (1, 7)),
+        full(INT3, None, (3,)),
+        (SHARED | {"refit": True}, LORA, (1, 12, 12)),
+        full(SHARED, None, (5,)),
+    ],
     ids=["clip-lora", "clip", "basis-lora", "basis"],
 )
 def test_stops_in_every_phase_redo_nothing_and_change_nothing(models, tmp_path, out, compression, adapter, stops):

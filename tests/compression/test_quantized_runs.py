@@ -8,6 +8,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file
 
 from tests.compression.twins import DISTILL, INT3, LORA, assert_equals_plain_twin, assert_same_logits, twin_spec
+from tests.support.grids import full
 from tests.support.plain_compression import layers_of, matrix, plain_quantize
 from tests.support.plain_loop import load_plain, target_logits
 from tests.support.rows import chat_rows, write_jsonl
@@ -51,7 +52,7 @@ def test_formats_and_families(models, rows, data, out, family, changes, adapter,
     assert "\r" not in (out / runs.LOG).read_bytes().decode()
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("bits", [full(2), 3, full(4)])
 def test_the_file_size_shows_the_bits(models, data, out, bits):
     base = models("llama", hidden_size=256, intermediate_size=512)
     compression = {"type": "quantize", "format": f"int{bits}", "clip": False}

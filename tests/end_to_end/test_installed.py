@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.grids import full
 from tests.support.plain_loop import load_plain
 from tests.support.rows import token_rows, write_jsonl
 from tests.support.servers import Up
@@ -19,6 +20,7 @@ from tuneyard.client import Client
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+ALONE = ("--no-deps", "--no-compile")
 
 
 def run(*command, cwd=None):
@@ -52,9 +54,18 @@ def install(folder, *arguments):
     return next(folder.glob("lib/*/site-packages"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_git_installs_the_same_files_as_the_wheel(sources, tmp_path):
+    def files(source):
+        package = install(tmp_path / source, *ALONE, sources[source]) / "tuneyard"
+        return {path.relative_to(package): path.read_bytes() for path in package.rglob("*") if path.is_file()}
+
+    assert Path("trainer/__init__.py") in (from_git := files("git"))
+    assert from_git == files("wheel")
+
+
+@pytest.mark.parametrize("source", ["wheel", full("git")])
 def test_an_installed_copy_runs_a_job(sources, models, tmp_path, monkeypatch, source):
-    site = install(tmp_path / "env", "--no-deps", sources[source])
+    site = install(tmp_path / "env", *ALONE, sources[source])
     # The dependencies are borrowed. Python reads no .pth files there, so the checkout stays out of reach.
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

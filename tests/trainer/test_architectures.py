@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
+from tests.support.grids import full
 from tests.support.models import FAMILIES, make_model, make_tokenizer
 from tests.support.plain_loop import (
     assert_equals_plain_loop,
@@ -26,9 +27,16 @@ PATHS = dict.fromkeys([*sorted(probe._PROVEN), "cohere"], FAST) | {
 }
 
 
+def _families():
+    for family in (family for family in PATHS if family not in ("llama", "gpt2")):
+        yield family, 3, "pack"
+        yield full(family, 2, "pack")
+        # Padding bears on sliding windows, and on positions that are learnt.
+        yield (family, 3, "pad") if family in ("gemma2", "opt") else full(family, 3, "pad")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "batching"), [(2, "pack"), (3, "pad")])
-@pytest.mark.parametrize("family", [family for family in PATHS if family not in ("llama", "gpt2")])
+@pytest.mark.parametrize(("family", "stage", "batching"), list(_families()))
 def test_family_equals_the_plain_loop(models, rows, data, out, family, stage, batching):
     spec = tiny_spec(models(family), data, batching=batching, resources=TWO_RANKS | {"zero_stage": stage})
     run = train(spec, out)
@@ -80,7 +88,7 @@ def test_rotary_frequencies_that_follow_length_do_not_couple_examples(models, ro
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [full(1), 2, 3])
 def test_experts_equal_the_plain_loop_apart_from_the_router_loss(models, rows, data, out, stage):
     folder = models("mixtral", router_aux_loss_coef=0.0)
     spec = tiny_spec(folder, data, resources=TWO_RANKS | {"zero_stage": stage})
@@ -145,7 +153,7 @@ def own_code(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [full(1), 2, 3])
 def test_remote_code_with_arguments_and_idle_experts(own_code, rows, data, out, stage):
     model = {"name": str(own_code), "trust_remote_code": True, "arguments": {"sharpness": 3.0}}
     spec = tiny_spec("", data, resources=TWO_RANKS | {"zero_stage": stage}) | {"model": model}

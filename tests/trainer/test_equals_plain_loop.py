@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from tests.support.grids import full, pairwise
 from tests.support.plain_loop import (
     assert_equals_plain_loop,
     assert_same_curve,
@@ -19,11 +20,10 @@ MICRO_BATCH_TOKENS = (1, 48, 4096)
 
 
 def _grid():
-    for family, ranks, stage, batching, tokens in itertools.product(
-        ("llama", "gpt2"), (1, 2), (1, 2, 3), ("pack", "pad"), MICRO_BATCH_TOKENS
-    ):
-        is_quick = (family, ranks, batching, tokens) == ("llama", 2, "pack", 48)
-        yield pytest.param(family, ranks, stage, batching, tokens, marks=[] if is_quick else [pytest.mark.slow])
+    cells = itertools.product(("llama", "gpt2"), (1, 2), (1, 2, 3), ("pack", "pad"), MICRO_BATCH_TOKENS)
+    quick = [("llama", 2, stage, "pack", 48) for stage in (1, 2, 3)]
+    for cell in pairwise(cells, always=quick):
+        yield cell if cell.values in quick else pytest.param(*cell.values, marks=[*cell.marks, pytest.mark.slow])
 
 
 @pytest.mark.parametrize(("family", "ranks", "stage", "batching", "tokens"), list(_grid()))
@@ -42,11 +42,16 @@ def test_ranks_stages_and_batching(models, rows, data, out, family, ranks, stage
 @pytest.mark.parametrize(
     "resources",
     [
-        *({"zero_stage": stage, "offload": "optimizer"} for stage in (1, 2, 3)),
+        {"zero_stage": 1, "offload": "optimizer", "gradient_checkpointing": True},
+        {"zero_stage": 2, "gpus_per_node": 3, "gradient_checkpointing": True},
+        {"zero_stage": 3, "offload": "optimizer", "gpus_per_node": 3},
         {"zero_stage": 2, "offload": True, "gpus_per_node": 1},
         {"zero_stage": 3, "offload": "all", "gradient_checkpointing": True},
-        *({"zero_stage": stage, "gradient_checkpointing": True} for stage in (1, 2, 3)),
-        *({"zero_stage": stage, "gpus_per_node": 3} for stage in (1, 2, 3)),
+        *(
+            full({"zero_stage": stage} | saver)
+            for stage in (1, 2, 3)
+            for saver in ({"offload": "optimizer"}, {"gradient_checkpointing": True}, {"gpus_per_node": 3})
+        ),
     ],
     ids=str,
 )
@@ -86,8 +91,10 @@ def test_shuffled_epochs_follow_the_plan(models, rows, data, out, batching):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("offload", ["none", "optimizer"])
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("stage", "offload"),
+    [(1, "none"), full(1, "optimizer"), full(2, "none"), (2, "optimizer"), (3, "none"), (3, "optimizer")],
+)
 def test_bf16_follows_fp32_within_its_rounding(models, rows, data, out, stage, offload):
     import torch
 
@@ -104,7 +111,7 @@ def test_bf16_follows_fp32_within_its_rounding(models, rows, data, out, stage, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [full(1), 2])
 @pytest.mark.parametrize(
     "loss",
     [

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.support.grids import full
 from tests.support.plain_loop import (
     assert_equals_plain_loop,
     assert_same_weights,
@@ -134,7 +135,7 @@ def test_gains_below_min_delta_count_for_the_export_but_not_for_patience():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "adapter"), [(2, None), (3, None), (3, {"rank": 32})])
+@pytest.mark.parametrize(("stage", "adapter"), [(2, None), full(3, None), (3, {"rank": 32})])
 def test_samples_are_what_the_export_answers_and_it_stops_on_the_trained_marker(models, tmp_path, out, stage, adapter):
     prompts = ["Is 3 odd?", "Is 12 odd?"]
     spec = tiny_spec(models("mistral"), write_jsonl(tmp_path / "chats.jsonl", chat_rows(10)), adapter=adapter)

@@ -3,6 +3,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
+from tests.support.grids import full
 from tests.support.models import DONE, make_model, make_tokenizer
 from tests.support.plain_loop import assert_same_curve, assert_same_weights, load_plain, plain_train
 from tests.support.rows import chat_rows, merged, write_jsonl
@@ -25,7 +26,9 @@ def assert_equals_plain_peft(spec, base, rows, tmp_path):
 @pytest.mark.parametrize(
     ("family", "ranks", "stage", "changes"),
     [
-        *(("llama", ranks, stage, {}) for ranks in (1, 2) for stage in (1, 2, 3)),
+        ("llama", 2, 1, {}),
+        ("llama", 1, 3, {}),
+        *(full("llama", ranks, stage, {}) for ranks, stage in [(1, 1), (1, 2), (2, 2), (2, 3)]),
         ("gpt2", 2, 3, {"resources": {"gradient_checkpointing": True}}),
         (
             "llama",
@@ -45,7 +48,7 @@ def test_lora_equals_a_plain_peft_loop(models, rows, data, tmp_path, family, ran
     assert run.model().get_input_embeddings().weight.equal(load_plain(models(family)).get_input_embeddings().weight)
 
 
-@pytest.mark.parametrize(("family", "stage"), [("llama", 2), ("llama", 3), ("phi", 2), ("phi", 3)])
+@pytest.mark.parametrize(("family", "stage"), [full("llama", 2), ("llama", 3), ("phi", 2), full("phi", 3)])
 def test_the_rows_of_an_untrained_end_marker_train_with_the_adapter(models, tmp_path, family, stage):
     chats, rows = chat_rows(8), []
     tokenizer = AutoTokenizer.from_pretrained(models(family))
