@@ -3,7 +3,6 @@
 Each rank has a parent of its own, which only reports how it ended. So this process can die and no run with it.
 """
 
-import ctypes
 import os
 import signal
 import socket
@@ -18,7 +17,6 @@ from tuneyard.core.warm_start import MESSAGE_BYTES, Notice, Order
 from tuneyard.trainer import process
 from tuneyard.trainer.libraries import import_everything, importing
 
-_PR_SET_PDEATHSIG = 1
 _MOST_DESCRIPTORS = 16
 _TRIAL_SECONDS = 60
 
@@ -34,7 +32,7 @@ def main(device: str, orders: socket.socket, importing_line: socket.socket) -> N
 
 
 def _serve(device: str, orders: socket.socket, importing_line: socket.socket) -> None:
-    _die_with_parent()
+    process.die_with_parent()
     process.name_process("fork-server")
     # A machine that shuts down sends it to every process, and the ranks must have time to save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -56,10 +54,6 @@ def _serve(device: str, orders: socket.socket, importing_line: socket.socket) ->
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
     while _serve_one(orders, most_threads):
         pass
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _fork(work: Callable[[], None]) -> int:
@@ -84,7 +78,7 @@ def _find_hazard(device: str) -> str | None:
 
     def compute() -> None:
         # A library can start the driver or OpenMP behind torch's back, which only trying shows.
-        _die_with_parent()
+        process.die_with_parent()
         signal.alarm(_TRIAL_SECONDS)
         torch.set_num_threads(2)
         torch.ones(1 << 20).to(device).sum().item()
@@ -136,7 +130,7 @@ def _be_rank(order: Order, line: socket.socket, log: int, inherited: list[int], 
     import pyarrow
     import torch
 
-    _die_with_parent()
+    process.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.setpgid(0, order.process_group)
     os.environ.update(order.environment, **dict(zip(order.inherited, map(str, inherited), strict=True)))

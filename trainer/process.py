@@ -1,5 +1,6 @@
 """A rank's process: its logging, and turning however it ends into one event."""
 
+import ctypes
 import faulthandler
 import logging
 import os
@@ -23,6 +24,8 @@ from tuneyard.trainer.stopping import StopRequested
 
 log = logging.getLogger(__name__)
 
+_PR_SET_PDEATHSIG = 1
+
 
 def be_rank(scratch: Path) -> NoReturn:
     """The whole life of a rank, whether it was forked or started cold."""
@@ -44,6 +47,10 @@ def name_process(name: str) -> None:
     """For `top`, as a forked process has its parent's command line."""
     with suppress(OSError):
         Path("/proc/self/comm").write_text(name)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _die_with_launcher(lifeline: int) -> None:

@@ -1,11 +1,13 @@
 """The process group, and the few collectives that the trainer needs beside DeepSpeed's."""
 
+import operator
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from tuneyard.core import runs
-from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.trainer.gpus import open_gpu
+from tuneyard.trainer.transport import Transport, capture_nccl_log
 
 T = TypeVar("T")
 
@@ -41,20 +44,15 @@ class Ranks:
     count: int
     device: torch.device
     store: Any = field(default_factory=dist.HashStore)  # type: ignore[attr-defined]
+    nccl_log: Path | None = None
 
     @classmethod
     def join(cls, device_type: str, scratch: Path) -> "Ranks":
         index, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        device = torch.device("cpu")
+        device, nccl_log = torch.device("cpu"), None
         if device_type == "cuda":
-            if not torch.cuda.is_available():
-                raise RunError(
-                    ErrorCode.TRAINER_CRASHED,
-                    f"This machine has GPUs, but torch {torch.__version__} cannot use them. Install a CUDA build of "
-                    "torch that suits the driver, or set CUDA_VISIBLE_DEVICES to an empty value to train on the CPU.",
-                )
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(device)
+            device = open_gpu(int(os.environ["LOCAL_RANK"]))
+            nccl_log = capture_nccl_log(scratch / f"nccl-{index}.log")
         # Otherwise DeepSpeed's first start on a CPU spends minutes compiling an all-reduce, and needs a compiler.
         # It reads no other entry of this table, and filling the table in would take seconds more.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
@@ -63,7 +61,7 @@ class Ranks:
         dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=_TIMEOUT, device_id=bound)
         # DeepSpeed adopts the process group.
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, rank=index, world_size=count, timeout=_TIMEOUT)
-        return cls(index, count, device, store)
+        return cls(index, count, device, store, nccl_log)
 
     @property
     def is_main(self) -> bool:
@@ -93,6 +91,16 @@ class Ranks:
         if self.count > 1:
             dist.broadcast_object_list(result)
         return result[0]  # type: ignore[no-any-return]
+
+    def transport(self) -> Transport | None:
+        """What all ranks use, or None without NCCL. Collective."""
+        if self.nccl_log is None:
+            return None
+        self.wait()
+        found = [Transport.read(self.nccl_log)] * self.count
+        if self.count > 1:
+            dist.all_gather_object(found, found[0])
+        return reduce(operator.or_, found)
 
     def post(self, key: str, text: str) -> None:
         """Leave a text for `collect`. Unlike the collectives, these two may be used from any thread."""

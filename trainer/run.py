@@ -8,7 +8,7 @@ import torch
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials
-from tuneyard.core.runs import Phase, RunRequest
+from tuneyard.core.runs import Phase, RunRequest, WarningCode
 from tuneyard.trainer.assembly import assemble
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.checkpoints.store import newest_sound_checkpoint
@@ -16,6 +16,7 @@ from tuneyard.trainer.checkpoints.writer import CheckpointWriter
 from tuneyard.trainer.compression.assessment import assess
 from tuneyard.trainer.export.handover import Handover
 from tuneyard.trainer.export.writing import export_starting_checkpoints
+from tuneyard.trainer.gpus import has_bf16, why_slow
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.loop import Loop, is_finished
 from tuneyard.trainer.plots import Plotter, draw_plots
@@ -25,6 +26,7 @@ from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.records import Records
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.state import TrainingState
+from tuneyard.trainer.transport import why_sockets
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +36,11 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
     output = request.output
     export_starting_checkpoints(request)
     ranks = Ranks.join(request.device, scratch)
-    has_bf16 = request.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    _report_hardware(request, ranks, reporter)
     with ranks.main_first():
-        run = prepare_run(request, reporter, precision="bf16" if has_bf16 else "fp32", writes=ranks.is_main)
+        run = prepare_run(
+            request, reporter, precision="bf16" if has_bf16(ranks.device) else "fp32", writes=ranks.is_main
+        )
 
     reporter.advance(Phase.LOADING)
     recipe = make_recipe(run)
@@ -63,6 +67,20 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
         Handover(
             recipe=recipe, resolved=run.resolved, state=state, planned_steps=run.plan.total_steps, assessment=assessment
         ).write(output, run.tokenizer)
+
+
+def _report_hardware(request: RunRequest, ranks: Ranks, reporter: Reporter) -> None:
+    """Collective."""
+    transport = ranks.transport() if ranks.count > 1 else None
+    if not ranks.is_main:
+        return
+    if handicap := why_slow(ranks.device):
+        reporter.warn(WarningCode.KERNEL_FALLBACK, handicap)
+    if transport is not None:
+        log.info("NCCL connects the ranks by %s.", transport)
+        if request.spec.resources.nodes > 1 and transport.links_by_sockets:
+            message = f"The nodes exchange gradients over TCP, which can be slower than one node alone. {why_sockets()}"
+            reporter.warn(WarningCode.SLOW_NETWORK, message)
 
 
 def _resume_point(output: Path) -> Checkpoint | None:

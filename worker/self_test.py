@@ -1,41 +1,39 @@
-"""Trying the GPUs before any job does."""
+"""Trying the GPUs before any job does, with the short form of `tuneyard doctor`."""
 
+import logging
 import os
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 
+from tuneyard.core.diagnosis import SHORT_CHECKS, Result, Verdict
+from tuneyard.core.examining import examine
 from tuneyard.core.hardware import Gpu
 from tuneyard.core.settings import Settings
 from tuneyard.core.workers import SetAside, SetAsideCode
 from tuneyard.worker.environment import rank_environment
 
-_SECONDS = 100
+log = logging.getLogger(__name__)
+
+_SECONDS = 240  # Within the time that the manifests' startup probe allows.
 
 
 def find_gpu_fault(gpus: Sequence[Gpu], settings: Settings) -> SetAside | None:
-    """In a process of its own, since a broken driver can hang or crash whoever calls it."""
     if not gpus:
         return None
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "tuneyard.trainer.self_test",
-        *(f"cuda:{index}" for index in range(len(gpus))),
-    ]
     environment = rank_environment(os.environ, settings.pass_env)
-    environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus)
-    try:
-        done = subprocess.run(command, env=environment, capture_output=True, errors="replace", timeout=_SECONDS)
-    except subprocess.TimeoutExpired:
-        cause = f"no answer in {_SECONDS} s"
-    else:
-        if done.returncode == 0:
-            return None
-        cause = done.stderr.strip().rpartition("\n")[2][:300] or f"exit status {done.returncode}"
-    message = (
-        f"Its GPUs failed their self-test ({cause}). Repair the driver or torch, or leave the GPU out of "
-        "CUDA_VISIBLE_DEVICES, then restart the worker."
-    )
-    return SetAside(code=SetAsideCode.SELF_TEST_FAILED, message=message)
+    with closing(examine(SHORT_CHECKS, [gpu.id for gpu in gpus], environment, seconds=_SECONDS)) as results:
+        return first_fault(results)
+
+
+def first_fault(results: Iterable[Result]) -> SetAside | None:
+    """What only makes jobs slower is logged, and sets no worker aside."""
+    for result in results:
+        if result.stops_training:
+            message = (
+                f"Its GPUs failed their self-test. {result.check}: {result.explanation} Then restart the worker. "
+                "`tuneyard doctor` checks more."
+            )
+            return SetAside(code=SetAsideCode.SELF_TEST_FAILED, message=message)
+        level = logging.INFO if result.verdict in (Verdict.OK, Verdict.SKIPPED) else logging.WARNING
+        log.log(level, "Self-test, %s: %s, %s", result.check, result.verdict, result.explanation)
+    return None

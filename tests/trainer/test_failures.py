@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from tests.support.rows import merged, write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
-from tuneyard.trainer import self_test
 from tuneyard.trainer.checkpoints.format import Checkpoint
 
 pytestmark = pytest.mark.slow
@@ -101,8 +100,3 @@ def test_a_full_disk_harms_no_earlier_checkpoint(models, data, out):
     assert failure_of(spec, out, before=_fill_the_disk_at_step_two).code == "disk_full"
     (kept,) = (out / "checkpoints").iterdir()
     assert Checkpoint.open(kept).verify().manifest.state.step == 1
-
-
-def test_the_self_test_passes_a_sound_device_and_names_one_that_is_not():
-    assert self_test.main(["cpu"]) is None
-    assert self_test.main(["cpu", "cuda:99"]).startswith("cuda:99: ")

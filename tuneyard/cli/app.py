@@ -13,12 +13,13 @@ import click
 from tuneyard import __version__
 from tuneyard.cli import access, control, exits, files, local, operating, remote, servers, starting
 from tuneyard.cli.chat import chat
+from tuneyard.cli.doctor import doctor
 from tuneyard.cli.extras import explain_missing
 from tuneyard.cli.first_secrets import write_secrets
 
 _SECTIONS: dict[str, list[click.Command]] = {
     "Getting started": [*starting.COMMANDS],
-    "On this machine": [*local.COMMANDS, chat],
+    "On this machine": [*local.COMMANDS, chat, doctor],
     "Jobs of a service, at TUNEYARD_URL": [*remote.COMMANDS, *control.COMMANDS, *files.COMMANDS],
     "Running a service": [*servers.COMMANDS, *operating.COMMANDS, *access.COMMANDS, write_secrets],
 }

@@ -1,0 +1,57 @@
+"""Does each check that standard input names, and answers on standard output."""
+
+import os
+import sys
+from pathlib import Path
+
+from tuneyard.core.diagnosis import Answer, Finding, Order, Verdict
+from tuneyard.core.errors import RunError
+from tuneyard.trainer import process
+from tuneyard.trainer.libraries import import_training, importing
+
+
+class _Rank:
+    """It imports only what a check needs, so that a broken GPU or library is found by the check of that name."""
+
+    def __init__(self, device_type: str, scratch: Path) -> None:
+        self._device_type = device_type
+        self._scratch = scratch
+
+    def do(self, order: Order) -> Finding:
+        if order.check == "device":
+            with importing():
+                from tuneyard.trainer.doctor.device import check_device
+
+            return check_device(self._device_type, int(os.environ["LOCAL_RANK"]))
+        if order.check == "libraries":
+            import_training()
+            from tuneyard.trainer.doctor.bench import Bench
+
+            self._bench = Bench.on(self._device_type, self._scratch)
+            return Finding(verdict=Verdict.OK, detail="they import")
+        from tuneyard.trainer.doctor.checks import run_check
+
+        return run_check(order, self._bench)
+
+
+def _describe(error: Exception) -> str:
+    # NCCL and the compiler give the cause on a later line.
+    return " ".join(f"{type(error).__name__}: {error}".split())[:600]
+
+
+def main(device_type: str, scratch: Path) -> None:
+    process.die_with_parent()
+    process.configure_libraries(device_type)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Libraries print.
+    rank = _Rank(device_type, scratch)
+    for line in sys.stdin:
+        try:
+            answer = Answer(finding=rank.do(Order.model_validate_json(line)))
+        except Exception as error:
+            answer = Answer(error=error.message if isinstance(error, RunError) else _describe(error))
+        print(answer.model_dump_json(), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

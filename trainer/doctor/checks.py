@@ -1,0 +1,39 @@
+"""The code behind each name in `core/diagnosis.py`, but for the prerequisites."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+
+from tuneyard.core.diagnosis import COMPILED_BLOCKS, COMPILER, Finding, Order
+from tuneyard.core.spec import CrossEntropyLoss, GemLoss
+from tuneyard.trainer.doctor import fast_paths, together
+from tuneyard.trainer.doctor.bench import Bench, skipped
+
+_CHECKS: dict[str, Callable[[Bench], Finding]] = {
+    "attention: flash_attn": partial(fast_paths.attention_kernel, name="flash_attn"),
+    "attention: torch": partial(fast_paths.attention_kernel, name="torch"),
+    "packing": fast_paths.layout,
+    "padding": partial(fast_paths.layout, batching="pad"),
+    "shared prefixes": partial(fast_paths.layout, share=True),
+    "trimmed last block": partial(fast_paths.layout, trim=True),
+    "head: cross-entropy": partial(fast_paths.head, losses=[CrossEntropyLoss()]),
+    "head: GEM": partial(fast_paths.head, losses=[GemLoss()]),
+    "head: distillation": partial(fast_paths.head, losses=fast_paths.DIVERGENCES),
+    "collectives": together.collectives,
+    "transport": together.transport,
+    COMPILER.name: fast_paths.compiler,
+    COMPILED_BLOCKS.name: fast_paths.compiled_blocks,
+    "gradient checkpointing": fast_paths.gradient_checkpointing,
+    "optimizer step": together.optimizer_step,
+    "fp8": fast_paths.fp8,
+    "4-bit base": fast_paths.four_bit_base,
+    "speed": together.speed,
+}
+
+
+def run_check(order: Order, bench: Bench) -> Finding:
+    if order.check == COMPILED_BLOCKS.name and COMPILER.name not in order.passed:
+        return skipped("the compiler does not work")
+    bench.compiles = bench.device.type == "cuda" and COMPILED_BLOCKS.name in order.passed
+    gc.collect()  # An earlier check's engine.
+    return _CHECKS[order.check](bench)
