@@ -27,9 +27,14 @@ def fleet(redis_url, tmp_path, monkeypatch):
     usual = {"prepare": ending(Finished()), "train": ending(Finished()), "export": ending(Finished(summary=SUMMARY))}
     scripts, launched = {}, []
 
+    def once_the_nodes_have_met(ranks):
+        while ranks.request.rendezvous and len(launched) < ranks.request.spec.resources.nodes:
+            yield
+        return (yield from scripts[ranks.request.stage](ranks))
+
     def launch(request, _environment, gpu_ids, *_):
-        launched.append(ScriptedRanks(scripts[request.stage], request, gpu_ids))
-        return launched[-1]
+        launched.append(ranks := ScriptedRanks(once_the_nodes_have_met, request, gpu_ids))
+        return ranks
 
     def plan(**options):
         return place(store.tickets(), store.workers.all(600), store.now(), **options)
