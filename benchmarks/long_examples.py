@@ -7,8 +7,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.processes import peak_gib, train
-from benchmarks.workloads import apart, write_model
+from benchmarks.processes import apart, peak_gib, train
+from benchmarks.workloads import write_model
 
 LENGTHS = (16_384, 65_536)
 # One small layer, so that attention is most of the work and anything quadratic would stand out.

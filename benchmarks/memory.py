@@ -11,8 +11,9 @@ from typing import Any
 
 import psutil
 
+from benchmarks.bench import Result
 from benchmarks.cases import CASES
-from benchmarks.processes import peak_gib, train
+from benchmarks.processes import train
 from benchmarks.workloads import WORKLOADS, Workload, chosen_workload, workload_folder, workload_parser
 
 ESTIMATED = ("full", "auto", "zero3", "checkpointing", "lora", "qlora", "distillation")
@@ -23,8 +24,8 @@ EXACT_MALLOC = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_MMAP_THRESHOLD_": "65536", 
 
 def estimate_and_peak(workload: Workload, changes: dict[str, Any], output: Path) -> tuple[float, float]:
     rows = train(workload.spec(changes), output, workload.gpu_id, stop_after=2)
-    [estimate] = re.findall(r"Estimated peak memory: ([\d.]+) GiB", (output / "train.log").read_text())
-    return float(estimate), peak_gib(rows)
+    result = Result("", rows, (output / "train.log").read_text())
+    return result.estimate_gib, result.peak_gib
 
 
 def peaks_while_loading(workload: Workload, output: Path) -> list[float]:

@@ -70,6 +70,8 @@ def training_arguments(workload: Workload, output: Path, zero_stage: int = 2) ->
             port = listener.getsockname()[1]
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         from_arguments = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        # Otherwise the GPU idles while each step's batches are collated, and each loss is read back for a check.
+        arguments |= {"dataloader_num_workers": 2, "logging_nan_inf_filter": False}
         deepspeed = {"bf16": {"enabled": True}, "zero_optimization": {"stage": zero_stage}}
         arguments["deepspeed"] = deepspeed | dict.fromkeys(from_arguments, "auto")
     return arguments

@@ -2,20 +2,69 @@
 
 import json
 import math
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 Rows = list[dict[str, Any]]
 
 
 class TrainerError(Exception):
     pass
+
+
+def read_rows(path: Path) -> Rows:
+    """Of a file that may still be growing."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def read_steps(output: Path) -> Rows:
+    return [row for row in read_rows(output / "metrics.jsonl") if row["kind"] == "train"]
+
+
+def kill_family(process_id: int) -> None:
+    """Returns once they have given their memory back."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process_id)
+        children = parent.children(recursive=True)
+        for process in (parent, *children):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(children, timeout=3)
+
+
+@contextmanager
+def started(arguments: list[object], output: Any, **variables: str) -> Iterator[subprocess.Popen[str]]:
+    """`arguments` follow `python -m`. Whatever still runs at the end is killed."""
+    command, environment = [sys.executable, "-m", *map(str, arguments)], os.environ | variables
+    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment, text=True, errors="replace", **streams) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                kill_family(process.pid)
+
+
+def apart(function: Callable[..., None], *arguments: Any) -> None:
+    """In a process of its own, which gives its memory back before anything is measured."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    process.start()
+    try:
+        process.join()
+    finally:
+        if process.is_alive():
+            kill_family(process.pid)
+    if process.exitcode:
+        raise TrainerError(f"{function.__name__} ended with status {process.exitcode}. Its error is printed above.")
 
 
 def run_trainer(
@@ -25,26 +74,20 @@ def run_trainer(
     stop_after: int | None = None,
     watch: Callable[[int], None] = lambda _: None,
 ) -> Rows:
-    """`arguments` follow `python -m`. `stop_after` spares the rest of the run. `watch` is given the process's id."""
-    output.mkdir()
+    """`stop_after` spares the rest of the run. `watch` is given the process's id."""
+    output.mkdir(exist_ok=True)
     log, enough = output.with_suffix(".log"), stop_after or math.inf
-
-    def steps() -> Rows:
-        metrics = output / "metrics.jsonl"
-        whole_lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        return [row for row in map(json.loads, whole_lines) if row["kind"] == "train"]
-
-    command, environment = [sys.executable, "-m", *map(str, arguments)], os.environ | {"CUDA_VISIBLE_DEVICES": gpu_id}
-    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file, env=environment) as process:
-        while process.poll() is None and len(steps()) < enough:
+    with log.open("wb") as file, started(arguments, file, CUDA_VISIBLE_DEVICES=gpu_id) as process:
+        while process.poll() is None and len(read_steps(output)) < enough:
             watch(process.pid)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
         for number in (signal.SIGTERM, signal.SIGINT):  # A second signal ends `tuneyard train` at once.
             process.send_signal(number)
-    if process.returncode and len(steps()) < enough:
+        process.wait()
+    if process.returncode and len(read_steps(output)) < enough:
         raise TrainerError(f"{arguments[0]} failed:\n{log.read_text()[-4000:]}")
-    return steps()
+    return read_steps(output)
 
 
 def train(spec: dict[str, Any], output: Path, *options: Any, **named: Any) -> Rows:

@@ -7,9 +7,9 @@ and the later ones show what the cache keeps. The step is one short example, so 
 import argparse
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.processes import apart
 from benchmarks.workloads import WORKLOADS, write_model
 from tests.support.cluster import Cluster
 from tests.support.rows import write_jsonl
@@ -45,9 +45,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        # In a process of its own, which gives its memory back before the measurements.
-        with ProcessPoolExecutor(1) as pool:
-            pool.submit(write_model, "llama", workload.shape, folder / "model", on_gpu=bool(gpus)).result()
+        apart(write_model, "llama", workload.shape, folder / "model", bool(gpus))
         print(f"{workload.description}, on {gpus[0].model if gpus else f'{usable_cores()} CPU cores'}.")
         with Cluster(folder, plants_faults=False, allowed_roots=folder / "model") as cluster:
             data = cluster.client.upload(write_jsonl(folder / "rows.jsonl", [{"input_ids": list(range(3, 35))}]))

@@ -1,4 +1,7 @@
-"""The peer: TRL's SFTTrainer. On a GPU it has Liger's kernels. Run by `benchmarks.speed`."""
+"""The peer: TRL's SFTTrainer. Run by `benchmarks.speed`.
+
+On a GPU it has Liger's norms, rotary embedding and MLP. TRL refuses Liger's loss, and has a fused head of its own.
+"""
 
 import statistics
 from typing import Any
@@ -25,14 +28,21 @@ def packed_attention(_module: Any, query: Any, key: Any, value: Any, _mask: Any,
     return kernel(*parts, packing, Options(options["scaling"]))[None], None
 
 
-def packed_batches(workload: Workload, dataset: Dataset) -> dict[str, Any]:
+def require_liger(model: Any, *_: Any) -> None:
+    """As a hook before the forward pass. Liger leaves a model that it does not know as it is, with no error."""
+    mlp = next(module for name, module in model.named_modules() if name.endswith(".mlp"))
+    if not mlp.forward.__module__.startswith("liger_kernel."):
+        raise RuntimeError("Liger's kernels were not applied, so this is not the peer to beat.")
+
+
+def packed_batches(workload: Workload, dataset: Dataset, tokens: int) -> dict[str, Any]:
     """Steps of as near as possible the same number of tokens as ours."""
     step_tokens = workload.examples_per_step * statistics.mean(map(len, dataset["input_ids"]))
     return {
         "packing": True,
         "padding_free": True,
-        "per_device_train_batch_size": workload.micro_batch_tokens // workload.longest,
-        "gradient_accumulation_steps": round(step_tokens / workload.micro_batch_tokens),
+        "per_device_train_batch_size": tokens // workload.longest,
+        "gradient_accumulation_steps": max(1, round(step_tokens / tokens)),
     }
 
 
@@ -46,7 +56,8 @@ def main() -> None:
     parser.add_argument("--gradient-checkpointing", action="store_true")
     parser.add_argument("--lora", action="store_true")
     options = parser.parse_args()
-    workload, is_packed, dataset = options.workload, options.batch == "packed", read_examples(options.inputs)
+    workload, dataset = options.workload, read_examples(options.inputs)
+    tokens = {"packed": workload.micro_batch_tokens, "wide": workload.micro_batch_tokens * 3 // 2}.get(options.batch)
     AttentionInterface.register("packed", packed_attention)
     config = SFTConfig(
         max_length=workload.longest,
@@ -54,11 +65,11 @@ def main() -> None:
         gradient_checkpointing=options.gradient_checkpointing,
         use_liger_kernel=workload.on_gpu,
         **training_arguments(workload, options.output, options.zero_stage),
-        **packed_batches(workload, dataset) if is_packed else padded_batches(workload, int(options.batch)),
+        **packed_batches(workload, dataset, tokens) if tokens else padded_batches(workload, int(options.batch)),
     )
     model = AutoModelForCausalLM.from_pretrained(
         options.inputs / "model",
-        attn_implementation="packed" if is_packed else "sdpa",
+        attn_implementation="packed" if tokens else "sdpa",
         dtype=torch.bfloat16 if workload.on_gpu else torch.float32,
     )
     lora = LoraConfig(r=Lora().rank, lora_alpha=Lora().alpha, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -72,6 +83,8 @@ def main() -> None:
         callbacks=[stopwatch],
     )
     trainer.model.register_forward_pre_hook(stopwatch.count, with_kwargs=True)
+    if workload.on_gpu:
+        trainer.model.register_forward_pre_hook(require_liger)
     trainer.train()
 
 

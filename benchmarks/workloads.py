@@ -3,17 +3,16 @@
 import argparse
 import json
 import math
-import multiprocessing
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.processes import Rows, apart
 from tuneyard.core.hardware import visible_gpus
 
 WARM_UP_STEPS = 3
@@ -32,9 +31,12 @@ class Workload:
     longest: int
     examples_per_step: int
     micro_batch_tokens: int
-    # The peer's ways to batch, of which the fastest counts: "packed", or a number of examples per padded pass.
+    # The peer's ways to batch, of which the fastest counts: "packed" in micro-batches like ours, "wide" in ones half
+    # as large again, or a number of examples per padded pass.
     peer_batches: tuple[str, ...] = ("packed",)
     shortest: int = 16
+    shared_prefix: int = 0  # How many tokens all examples begin with.
+    resources: dict[str, Any] = field(default_factory=dict)
 
     @property
     def on_gpu(self) -> bool:
@@ -57,7 +59,7 @@ class Workload:
             "resources": {"micro_batch_tokens": self.micro_batch_tokens, "gradient_checkpointing": False},
             "checkpoint": {"every_steps": STEPS, "every_minutes": None},
         }
-        sections["resources"] |= {"zero_stage": 2} if self.on_gpu else {}
+        sections["resources"] |= ({"zero_stage": 2} if self.on_gpu else {}) | self.resources
         return {"model": "model"} | changes | {name: each | changes.get(name, {}) for name, each in sections.items()}
 
 
@@ -73,9 +75,11 @@ def llama(width: int, mlp: int, layers: int, heads: int, key_heads: int, vocabul
 
 
 _ONE_B = Workload("Llama-3.2-1B's shape", llama(2048, 8192, 16, 32, 8, 128_256), "bf16", 450, 4096, 72, 16_384)
+# As in a job of any length. In ten steps it would not repay its compiling, and `auto` would leave it off.
+_ONE_B = replace(_ONE_B, resources={"trim_last_block": True})
 _EIGHT_B_SHAPE = llama(4096, 14_336, 32, 32, 8, 128_256) | {"tie_word_embeddings": False}
 WORKLOADS = {
-    "1b": _ONE_B,
+    "1b": replace(_ONE_B, peer_batches=("packed", "wide")),
     "8b": replace(_ONE_B, description="Llama-3.1-8B's shape", shape=_EIGHT_B_SHAPE, micro_batch_tokens=8192),
     "long": replace(_ONE_B, shortest=65_536, longest=65_536, examples_per_step=1, peer_batches=()),
     "cpu": Workload(
@@ -104,22 +108,16 @@ def workload_folder(workload: Workload, chats: Path | None = None) -> Iterator[P
     """Holds `model/` and `train.jsonl`, which every trainer then reads."""
     with tempfile.TemporaryDirectory() as scratch:
         if chats is None:
-            apart(_write_random, workload, Path(scratch))
+            apart(write_model, "llama", workload.shape, Path(scratch, "model"), workload.on_gpu)
+            write_random_examples(workload, Path(scratch, "train.jsonl"))
         else:
             apart(_write_chats, workload, Path(scratch), chats.resolve())
         yield Path(scratch)
 
 
-def apart(function: Callable[..., None], *arguments: Any) -> None:
-    """In a process of its own, which gives its memory back before anything is measured."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(function, *arguments).result()
-
-
-def write_model(family: str, shape: dict[str, Any], folder: Path, on_gpu: bool = False) -> None:
+def write_weights(family: str, shape: dict[str, Any], folder: Path, on_gpu: bool) -> None:
     import torch
-    from tokenizers import Tokenizer, models
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
 
     logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -127,20 +125,27 @@ def write_model(family: str, shape: dict[str, Any], folder: Path, on_gpu: bool =
     with torch.device("cuda" if on_gpu else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
     model.save_pretrained(folder)
-    vocabulary = ["<pad>", "<s>", "</s>", *map(str, range(3, config.vocab_size))]
+
+
+def write_model(family: str, shape: dict[str, Any], folder: Path, on_gpu: bool = False) -> None:
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    write_weights(family, shape, folder, on_gpu)
+    vocabulary = ["<pad>", "<s>", "</s>", *map(str, range(3, shape["vocab_size"]))]
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocabulary)}, unk_token="<pad>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
     tokenizer.save_pretrained(folder)
 
 
-def _write_random(workload: Workload, folder: Path) -> None:
-    write_model("llama", workload.shape, folder / "model", workload.on_gpu)
+def write_random_examples(workload: Workload, path: Path) -> None:
     rng, lengths = random.Random(0), workload.lengths()
-    with (folder / "train.jsonl").open("w") as file:
+    prefix = [rng.randrange(3, workload.shape["vocab_size"]) for _ in range(workload.shared_prefix)]
+    with path.open("w") as file:
         # Twice what the steps need, so that the peer's packing has enough to fill every row.
         for _ in range(2 * STEPS * workload.examples_per_step):
             ids = [rng.randrange(3, workload.shape["vocab_size"]) for _ in range(next(lengths))]
-            prompt = int(_PROMPT_SHARE * len(ids))
+            prompt, ids = len(prefix) + int(_PROMPT_SHARE * len(ids)), [*prefix, *ids][: workload.longest]
             file.write(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}) + "\n")
 
 
@@ -148,16 +153,25 @@ def _write_chats(workload: Workload, folder: Path, chats: Path) -> None:
     """With the real model. The chats are tokenized here, so that all get the same targets."""
     from huggingface_hub import snapshot_download
 
+    (folder / "model").symlink_to(snapshot_download(CHAT_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    spec = {"model": CHAT_MODEL, "data": {"train": str(chats), "max_length": workload.longest}}
+    rows, _ = tokenize(spec, {str(chats): chats}, folder)
+    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def tokenize(spec: dict[str, Any], locations: dict[str, Path], scratch: Path) -> tuple[Rows, Rows]:
+    """The spec's training and held-out examples."""
     from tuneyard.core.runs import RunRequest, Stage
     from tuneyard.core.settings import Settings
     from tuneyard.core.spec_parsing import parse_spec
     from tuneyard.trainer.preparation import resolve_run
 
-    (folder / "model").symlink_to(snapshot_download(CHAT_MODEL, allow_patterns=["*.json", "model.safetensors"]))
-    spec = parse_spec({"model": CHAT_MODEL, "data": {"train": str(chats), "max_length": workload.longest}})
-    locations, cache = {str(chats): chats}, Settings().cache_settings
-    request = RunRequest(stage=Stage.PREPARE, spec=spec, output=folder, locations=locations, cache=cache)
-    examples = resolve_run(request, precision="fp32", on_progress=lambda *_: None).data.train
-    with (folder / "train.jsonl").open("w") as file:
-        for ids, labels in examples.take(list(range(len(examples.lengths)))):
-            file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
+    cache = Settings().cache_settings
+    request = RunRequest(stage=Stage.PREPARE, spec=parse_spec(spec), output=scratch, locations=locations, cache=cache)
+    data = resolve_run(request, precision="fp32", on_progress=lambda *_: None).data
+
+    def rows(examples: Any) -> Rows:
+        taken = [] if examples is None else examples.take(list(range(len(examples.lengths))))
+        return [{"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in taken]
+
+    return rows(data.train), rows(data.eval)
