@@ -1,9 +1,14 @@
-"""The GPU path against the plain loop on the CPU. `make gpu-check` runs these, then the benchmark."""
+"""The GPU path against the plain loop on the CPU. See docs/gpu-kit.md.
+
+With REHEARSE_GPU_TESTS set, a machine with no GPU runs them on its CPU, which checks the tests themselves.
+"""
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,22 +17,33 @@ import torch
 from tests.compression.twins import DISTILL, INT3, SHARED, plain_start
 from tests.support.plain_loop import load_plain, plain_train
 from tests.support.rows import read_jsonl, write_jsonl
-from tests.support.servers import TUNEYARD
 from tests.support.training import Run, tiny_spec
 from tuneyard.core import runs
 from tuneyard.core.hardware import visible_gpus
 from tuneyard.trainer.modeling import kernels
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu(rehearsable=True), pytest.mark.slow]
+GPUS = len(visible_gpus())
 
 
 def train_on_gpu(spec, tmp_path, out):
     (tmp_path / "spec.json").write_text(json.dumps(spec))
-    command = [*TUNEYARD, "train", tmp_path / "spec.json", "--output", out]
-    subprocess.run(command, env=os.environ | {"TUNEYARD_CACHE": str(tmp_path.parent / "gpu-cache")}, check=True)
-    return Run(out, None)
+    command = [sys.executable, "-m", "tuneyard", "train", "--json", tmp_path / "spec.json", "--output", out]
+    environment = os.environ | {"TUNEYARD_CACHE": str(tmp_path.parent / "gpu-cache")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = Run(out, None)
+    # A run whose fast path fails goes on without it, and would follow the plain loop all the better.
+    assert not {each["code"] for each in json.loads(done.stdout)["warnings"]} - {"slow_network"}, run.log
+    assert (" x cuda" in run.log) == bool(GPUS)
+    is_compiled = spec.get("resources", {}).get("compile", bool(GPUS))
+    assert set(re.findall("compiled blocks|not compiled", run.log)) == {
+        "compiled blocks" if is_compiled else "not compiled"
+    }
+    return run
 
 
+@pytest.mark.skipif(not GPUS, reason="these kernels have no form for a CPU")
 @pytest.mark.parametrize("name", kernels.GPU_KERNELS)
 @pytest.mark.parametrize("key_heads", [8, 2])
 def test_each_kernel_equals_the_plain_path(name, key_heads):
@@ -41,14 +57,14 @@ def test_each_kernel_equals_the_plain_path(name, key_heads):
     ("precision", "loss", "resources"),
     [
         ("fp32", {}, {"compile": False, "zero_stage": 2, "offload": True}),
-        ("bf16", {}, {"compile": True}),
+        ("bf16", {}, {"compile": True, "trim_last_block": True}),
         ("bf16", {"type": "gem"}, {"compile": True, "zero_stage": 3, "gradient_checkpointing": True}),
         ("bf16", {}, {"compile": True, "gpus_per_node": 2}),
     ],
     ids=str,
 )
 def test_a_gpu_run_follows_the_plain_loop(models, rows, data, tmp_path, out, precision, loss, resources):
-    if resources.get("gpus_per_node", 1) > len(visible_gpus()):
+    if 0 < GPUS < resources.get("gpus_per_node", 1):
         pytest.skip("needs two GPUs")
     base = models("llama", head_dim=32)
     spec = tiny_spec(
@@ -56,8 +72,7 @@ def test_a_gpu_run_follows_the_plain_loop(models, rows, data, tmp_path, out, pre
     )
     spec["evaluation"] = {"prompts": ["a"], "sampling": {"max_new_tokens": 4}}
     run, history = train_on_gpu(spec, tmp_path, out), plain_train(load_plain(base), rows, spec)
-    assert " x cuda" in run.log
-    assert ("plain attention kernel" in run.log) == (precision == "fp32")
+    assert ("plain attention kernel" in run.log) == (precision == "fp32" or not GPUS)
     for name in ("loss", "grad_norm"):
         assert run.column(name) == pytest.approx(history[name], rel=1e-4 if precision == "fp32" else 3e-2)
 
@@ -68,7 +83,8 @@ def test_fp8_with_shared_prefixes_follows_the_plain_loop(models, rows, tmp_path,
     spec = tiny_spec(base, data, training={"precision": "fp8"}, resources={"compile": True})
     run, history = train_on_gpu(spec, tmp_path, out), plain_train(load_plain(base), rows, spec)
     assert "with shared prefixes" in run.log
-    assert "multiply in fp8.\n" in run.log
+    assert "14 of 14 linear layers multiply in fp8." in run.log
+    assert ("emulates" in run.log) == (not GPUS)
     for name, rounding in (("loss", 3e-2), ("grad_norm", 8e-2)):
         assert run.column(name) == pytest.approx(history[name], rel=rounding)
 
