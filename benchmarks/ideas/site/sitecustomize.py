@@ -1,0 +1,23 @@
+"""Python imports this at start-up when its folder is on PYTHONPATH."""
+
+import pkgutil
+import sys
+
+
+def _apply_ideas_in_each_rank():
+    from benchmarks.ideas import instead_of
+    from tuneyard.trainer import libraries, process
+
+    @instead_of(process, "run_rank")
+    def _(run_rank, request, *arguments):
+        if "ideas" in request.spec.metadata:
+            process.configure_libraries(request.device)
+            libraries.import_training()
+            pkgutil.resolve_name("benchmarks.ideas.watching:watch")(request)
+            for name, values in request.spec.metadata["ideas"].items():
+                pkgutil.resolve_name(f"benchmarks.ideas.{name}")(*values)
+        return run_rank(request, *arguments)
+
+
+if {"tuneyard.trainer", "tuneyard.trainer.fork_server"}.intersection(sys.orig_argv):
+    _apply_ideas_in_each_rank()
