@@ -8,6 +8,7 @@ services:
     environment:
       # If it finds no GPU, it must not quietly train on the CPU.
       TUNEYARD_DEVICE: gpu
+    # With no limit it has all the host's memory. To train 8B in full on one H100, that must be 176 GiB.
     ulimits: {memlock: -1}
     deploy:
       resources:

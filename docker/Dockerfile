@@ -55,7 +55,7 @@ ENV TUNEYARD_CACHE=/data/cache \
     TUNEYARD_HEARTBEAT_FILE=/tmp/heartbeat \
     HF_HOME=/data/models
 COPY --from=lists /lists/torch.txt /opt/lists/
-HEALTHCHECK --interval=30s --timeout=20s --start-period=180s CMD ["tuneyard", "probe", "--ready"]
+HEALTHCHECK --interval=30s --timeout=20s --start-period=360s CMD ["tuneyard", "probe", "--ready"]
 CMD ["worker"]
 
 

@@ -10,9 +10,10 @@ from tests.support.api import SPEC
 from tests.support.jobs import failed, run
 from tests.support.scripted_ranks import SUMMARY, ScriptedRanks
 from tests.support.servers import Command, free_port, wait_until
-from tuneyard.cli import foreground
+from tuneyard.cli import foreground, stack
 from tuneyard.core.hardware import Machine
 from tuneyard.core.runs import Finished, JobWarning, Warned
+from tuneyard.core.settings import Settings
 from tuneyard.core.store import JobStore
 
 BROKEN = "echo 'Driver/library version mismatch'; exit 18"
@@ -61,6 +62,12 @@ def test_no_command_falls_to_the_cpu_unasked(tuneyard, nvidia_smi, launched, tmp
     assert launched == []
     tuneyard(*TRAIN, "--set", "resources.device=cpu")
     assert {each.request.device for each in launched} == {"cpu"}
+
+
+def test_up_divides_the_host_memory_as_it_does_the_gpus(nvidia_smi):
+    nvidia_smi("for n in 0 1 2; do echo $n, GPU-$n, 81559, H100; done")
+    shares = stack._gpu_shares(Settings(host_memory_gib=90), 2)
+    assert [tuple(share.values()) for share in shares] == [("GPU-0,GPU-2", "60.0"), ("GPU-1", "30.0")]
 
 
 def test_train_restarts_without_what_failed_and_exports_without_the_gpu(tuneyard, nvidia_smi, launched, monkeypatch):

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.cluster import attempt_endings
+from tests.support.grids import full
 from tests.support.jobs import add, failed, spec
 from tuneyard.core import transitions
 from tuneyard.core.durable_store import DurableStore
@@ -147,11 +148,14 @@ class Walk:
 
 
 @pytest.mark.slow
-def test_any_order_of_changes_keeps_the_promises(redis_url, redis_server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [800, full(3000)])
+def test_any_order_of_changes_keeps_the_promises(redis_url, redis_server, tmp_path, monkeypatch, steps):
     monkeypatch.setattr(os, "fsync", lambda _: None)  # No power is cut here.
     store = DurableStore(redis_url, Storage(tmp_path).create())
     store.rebuild_if_needed(0)
     walk = Walk(store, redis_server, seed=0)
-    for _ in range(3000):
+    for _ in range(steps):
         walk.step()
-    assert walk.reached == {(before, after) for before, afters in MOVES.items() for after in afters}
+    assert {after for _, after in walk.reached} == set(MOVES)
+    # The rarest move takes over 2,000 steps to come up.
+    assert steps < 3000 or walk.reached == {(before, after) for before, afters in MOVES.items() for after in afters}

@@ -24,7 +24,7 @@ from tuneyard.core.hardware import NoGpuError, find_gpus
 from tuneyard.core.settings import Settings
 from tuneyard.core.store import JobStore
 
-_START_SECONDS = 120
+_START_SECONDS = 360  # A GPU worker first tests itself, for up to four minutes.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -150,7 +150,13 @@ def _gpu_shares(settings: Settings, workers: int) -> list[dict[str, str]]:
         raise click.ClickException(f"{error} To train on the CPU, set TUNEYARD_DEVICE=cpu.") from error
     if 0 < len(gpus) < workers:
         raise click.ClickException(f"there are {len(gpus)} GPUs for {workers} workers; lower --workers")
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[index::workers])} for index in range(workers)]
+    if not gpus:
+        return [{} for _ in range(workers)]
+    gib_per_gpu = settings.host_memory_mib / 1024 / len(gpus)
+    return [
+        {"CUDA_VISIBLE_DEVICES": ",".join(own), "TUNEYARD_HOST_MEMORY_GIB": str(gib_per_gpu * len(own))}
+        for own in (gpus[index::workers] for index in range(workers))
+    ]
 
 
 def _redis(folder: Path, socket_path: str) -> _Child:

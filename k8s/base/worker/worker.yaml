@@ -52,12 +52,12 @@ spec:
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {memory: 8Gi}
-          # The GPUs' self-test comes before the first heartbeat.
+          # The GPUs' self-test, of up to four minutes, comes before the first heartbeat.
           startupProbe:
             exec: {command: [tuneyard, probe]}
             periodSeconds: 10
             timeoutSeconds: 20
-            failureThreshold: 30
+            failureThreshold: 36
           livenessProbe:
             exec: {command: [tuneyard, probe]}
             periodSeconds: 30
