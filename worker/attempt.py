@@ -26,7 +26,7 @@ from tuneyard.worker.environment import rank_environment
 from tuneyard.worker.supervision import Supervisor
 from tuneyard.worker.tenure import Host, Tenure
 from tuneyard.worker.tracking import Tracking
-from tuneyard.worker.workspace import Workspace, open_workspace
+from tuneyard.worker.workspace import Workspace, open_scratch, open_workspace
 
 log = logging.getLogger(__name__)
 
@@ -88,19 +88,21 @@ class _Attempt:
         inputs = tenure.while_renewing(lambda: locator.locate(tenure.job.spec, tenure.job.project), unless_stopped=True)
         environment = rank_environment(os.environ, host.settings.pass_env)
         is_shared, listener, rendezvous = len(tenure.lease.members) > 1, None, None
+        only_plans = tenure.lease.stage is Stage.PREPARE and tenure.job.attempt > 0
         with ExitStack() as cleanup:
             if is_shared:
                 environment = network.rank_settings(host.record.address) | environment
             if is_shared and tenure.node == 0:
                 listener = cleanup.enter_context(network.listen(host.record.address))
                 rendezvous = Rendezvous(address=host.record.address, port=listener.getsockname()[1])
-            if tenure.node == 0:
+            if tenure.node == 0 and not only_plans:
                 self._begin_output(rendezvous)
             if not tenure.wait_until(lambda lease: lease.rendezvous or not is_shared):
                 return Stopped()
             fetcher = cleanup.enter_context(Fetcher(host.settings.cache, tenure.patience))
             locations = tenure.while_renewing(lambda: fetcher.fetch_all(inputs), unless_stopped=True)
-            workspace = cleanup.enter_context(open_workspace(host, tenure))
+            workspace = cleanup.enter_context((open_scratch if only_plans else open_workspace)(host, tenure))
+            self._output = None if only_plans else tenure.job.output
             request = self._request(locations, workspace)
             if (server := host.fork_server) is not None:
                 tenure.while_renewing(lambda: server.await_imports(tenure.patience.check), unless_stopped=True)
@@ -158,7 +160,6 @@ class _Attempt:
         host, job, lease = self._host, self._tenure.job, self._tenure.lease
         trains = lease.stage is Stage.TRAIN
         find_machines = partial(machines.smallest_node, lease=lease) if trains else machines.candidates
-        self._output = job.output
         return RunRequest(
             stage=lease.stage,
             spec=job.spec_to_run,

@@ -1,6 +1,7 @@
 """The folder that this node's ranks run in, and how what they write there comes to be in storage."""
 
 import logging
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -58,6 +59,20 @@ def open_workspace(host: Host, tenure: Tenure) -> Iterator[Workspace]:
             tenure.patience.abandon()
             workspace.stop_copying()
             mirror.close()
+
+
+@contextmanager
+def open_scratch(host: Host, tenure: Tenure) -> Iterator[Workspace]:
+    """To plan a job again that has trained. That needs none of its checkpoints, and leaves its outputs as they are."""
+
+    def copy_resolved_spec() -> None:
+        if (file := host.storage.outputs.open(tenure.job, runs.RESOLVED_SPEC)) is not None:
+            with file.content:
+                Path(folder, runs.RESOLVED_SPEC).write_bytes(file.content.read())
+
+    with tempfile.TemporaryDirectory(prefix="tuneyard-plan-") as folder:
+        tenure.while_renewing(copy_resolved_spec, unless_stopped=True)
+        yield Workspace(Path(folder))
 
 
 class _OwnDisk(Workspace):

@@ -10,7 +10,7 @@ from tests.support.scripted_ranks import SUMMARY, ScriptedRanks, ending, until_s
 from tuneyard.core import transitions
 from tuneyard.core.durable_store import DurableStore
 from tuneyard.core.hardware import Machine
-from tuneyard.core.runs import Advanced, Finished, JobWarning, Progress, Stopped, Warned
+from tuneyard.core.runs import METRICS, RESOLVED_SPEC, Advanced, Finished, JobWarning, Progress, Stopped, Warned
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec import Resources
 from tuneyard.core.storage import Storage
@@ -146,11 +146,14 @@ def test_preparation_weighs_each_kind_of_worker_and_again_after_a_resume_with_ot
     fleet.run(prepare=ending(Finished(too_small=[h100(48), h100(20)])))
     assert fleet.launched[0].request.machines == [h100(48), h100(200), h100(20)]
 
-    def train(_ranks):
+    def train(ranks):
+        for name in (RESOLVED_SPEC, METRICS):
+            (ranks.request.output / name).write_text(name)
         yield Advanced(phase="training", progress=Progress(step=3))
         return Stopped()
 
-    def prepare(_ranks):
+    def prepare(ranks):
+        assert [path.read_text() for path in ranks.request.output.iterdir()] == [RESOLVED_SPEC]
         yield Advanced(phase="preparing", progress=Progress())
         return Finished()
 
@@ -160,7 +163,7 @@ def test_preparation_weighs_each_kind_of_worker_and_again_after_a_resume_with_ot
     fleet.store.apply(job_id, transitions.resume, resources=Resources(gpus_per_node=2), on_gpus=True)
     job, request = fleet.run(prepare=prepare), fleet.launched[0].request
     assert (request.stage, request.machines, request.may_start_over) == ("prepare", [h100(96), h100(400)], False)
-    assert (job.progress.step, fleet.plan().placements[0].slots) == (3, {"a": [0, 1]})
+    assert (job.output, job.progress.step, fleet.plan().placements[0].slots) == ("1", 3, {"a": [0, 1]})
 
 
 def test_nodes_plan_for_the_smallest_of_them(fleet):
