@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tuneyard.core.runs import FastPath, Phase
@@ -33,7 +32,7 @@ from tuneyard.trainer.preparation import PreparedRun, write_resolved
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.sampling import Sampler
 from tuneyard.trainer.tuning.memory import Execution, estimate_memory
-from tuneyard.trainer.tuning.planning import describe_job, plan_execution, should_share_prefixes
+from tuneyard.trainer.tuning.planning import describe_job, should_share_prefixes
 from tuneyard.trainer.tuning.size import ModelSize, size_of
 
 log = logging.getLogger(__name__)
@@ -56,8 +55,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     own_attention = model.config._attn_implementation
     size = size_of(built, *teachers, four_bit=recipe.has_four_bit_base)
     job = describe_job(run, size)
-    wanted = spec.resources.model_copy(update={} if fast_paths.allows(FastPath.COMPILE) else {"compile": False})
-    execution = ranks.from_main(lambda: plan_execution(wanted, job, _gpu_bytes(ranks)))
+    execution = groundwork.plan(run, job)
     # A router balances its experts over the tokens of a pass, so it must see them all.
     share = not router_loss_coefficient(model) and ranks.from_main(lambda: should_share_prefixes(run, execution))
     path, *teacher_paths = install_paths([model, *teachers], spec, run.longest, ranks, share=share)
@@ -89,8 +87,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     )
     engine = Engine(module.train(), built, spec.training, execution, ranks)
     if checkpoint is not None:
-        dummy = loader.collate([], []).to(ranks.device)
-        engine.restore(checkpoint.read, checkpoint.manifest.state.step, dummy)
+        engine.restore(checkpoint)
 
     log.info(
         "Training %s of %s parameters in %s.", f"{size.trainable:,}", f"{size.parameters:,}", spec.training.precision
@@ -101,7 +98,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
         "fused AdamW" if spec.training.optimizer == "adamw" else "Lion",
     )
     log.info("Resources: %d x %s, %s.", ranks.count, ranks.device.type, execution)
-    log.info("Estimated peak memory: %.2f GiB a rank.", sum(estimate_memory(execution, job)) / 2**30)
+    log.info("Estimated peak memory: %.2f GiB a rank.", estimate_memory(execution, job).peak / 2**30)
     gauges = Gauges(size, DTYPES[recipe.precision], ranks, run.plan.total_steps)
     return Assembly(engine, loader, Sampler(run, engine, own_attention), gauges, built.compression.config(model))
 
@@ -149,7 +146,3 @@ def _with_gamma(
             groundwork.notes.put_note("gamma", gamma)
     log.info("CAKLD's gamma is %.4f.", gamma)
     return loss.model_copy(update={"gamma": gamma})
-
-
-def _gpu_bytes(ranks: Ranks) -> int | None:
-    return torch.cuda.mem_get_info(ranks.device)[0] if ranks.device.type == "cuda" else None

@@ -9,7 +9,7 @@ from tuneyard.trainer.preparation import resolve_run
 from tuneyard.trainer.tuning.forecast import find_card, forecast, precision_on
 
 
-def check_run(request: RunRequest, gpu: str | None = None) -> None:
+def check_run(request: RunRequest, gpu: str | None = None, host_gib: float | None = None) -> None:
     card = None if gpu is None else find_card(gpu)
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
@@ -30,5 +30,5 @@ def check_run(request: RunRequest, gpu: str | None = None) -> None:
         f"\nPlanned steps: {plan.total_steps:,} ({plan.steps_per_epoch:,} per epoch, of {training.batch_size} "
         f"examples), with a peak learning rate of {training.learning_rate:g}."
     )
-    if card is not None:
-        console.print("", *forecast(run, card), sep="\n")
+    if card is not None or host_gib is not None:
+        console.print("", *forecast(run, card, host_gib), sep="\n")

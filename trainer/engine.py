@@ -3,20 +3,23 @@
 import io
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 from deepspeed import utils as zero
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from transformers import PreTrainedModel
 
+from tuneyard.core.errors import Work
 from tuneyard.core.spec import Training
 from tuneyard.core.watchdog import note_work
 from tuneyard.trainer.batching.micro_batch import MicroBatch
-from tuneyard.trainer.checkpoints.format import WEIGHT
+from tuneyard.trainer.checkpoints.format import WEIGHT, Checkpoint, in_parallel
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
+from tuneyard.trainer.failures import doing
 from tuneyard.trainer.modeling.building import BuiltModel
 from tuneyard.trainer.modeling.forward import Output, TrainingModule, blocks
 from tuneyard.trainer.optimizers import MOMENTS, build_optimizer
@@ -24,13 +27,23 @@ from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.tuning.memory import Execution
 
 
-def _deepspeed_config(training: Training, execution: Execution, *, on_gpu: bool) -> dict[str, Any]:
+class Shard(NamedTuple):
+    """This rank's run of a parameter's fp32 weight, or of one of its moments."""
+
+    name: str
+    kind: str
+    start: int  # In the flattened parameter.
+    shape: tuple[int, ...]  # The parameter's, if the rank has all of it.
+    values: torch.Tensor  # Flat, and no copy.
+
+
+def _deepspeed_config(training: Training, execution: Execution, ranks: int) -> dict[str, Any]:
     zero_options: dict[str, Any] = {
         "stage": execution.zero_stage,
         "reduce_bucket_size": execution.bucket,
         "allgather_bucket_size": execution.bucket,
     }
-    to_host = {"device": "cpu", "pin_memory": on_gpu}
+    to_host = {"device": "cpu", "pin_memory": execution.pinned}
     if execution.offload != "none":
         zero_options["offload_optimizer"] = to_host
     if execution.offload == "all":
@@ -38,15 +51,23 @@ def _deepspeed_config(training: Training, execution: Execution, *, on_gpu: bool)
     if execution.zero_stage == 3:
         # DeepSpeed's own linear function would break the compiled graph.
         zero_options |= {"memory_efficient_linear": False, "overlap_comm": False}
+        zero_options["sub_group_size"] = execution.sub_group
     return {
         # A step has as many micro-batches as its examples need, so the loop says where it ends.
         "managed_gradient_accumulation": False,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": training.max_grad_norm,
-        "bf16": {"enabled": training.precision != "fp32"},
-        # Sums in bf16 would make the result depend on the micro-batch size.
+        "bf16": {
+            "enabled": training.precision != "fp32",
+            # Stage 1 would otherwise hold all of a micro-batch's bf16 gradients beside the fp32 sums.
+            "immediate_grad_update": True,
+            # The norm shows the same, with no further reading of the gradients and wait for the device.
+            "check_grad_overflow": False,
+        },
+        # Sums in bf16 would make the result depend on the micro-batch size and on the rank count.
         "data_types": {"grad_accum_dtype": "fp32"},
+        **({"communication_data_type": "fp32"} if execution.reduces_in_fp32(ranks) else {}),
         "zero_optimization": zero_options,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -84,18 +105,21 @@ def _gather_adapted_embeddings(model: PreTrainedModel) -> None:
 
 
 class Engine:
+    @doing(Work.LOADING)
     def __init__(
         self, module: TrainingModule, built: BuiltModel, training: Training, execution: Execution, ranks: Ranks
     ) -> None:
         self.module = module
         self.ranks = ranks
+        self.execution = execution
         self._is_partitioned = execution.zero_stage == 3
         self._parameters = built.trainable()
+        self.shapes = {name: list(parameter.shape) for name, parameter in self._parameters.items()}
         self._moments = MOMENTS[training.optimizer]
         self._optimizer = build_optimizer(self._parameters.values(), training)
         self.state_bytes = 4 * (1 + len(self._moments)) * sum(each.numel() for each in self._parameters.values())
         zero.logger.setLevel(logging.ERROR)
-        config = _deepspeed_config(training, execution, on_gpu=ranks.device.type == "cuda")
+        config = _deepspeed_config(training, execution, ranks.count)
         with redirect_stdout(io.StringIO()):  # Its bf16 optimizer prints memory figures at any log level.
             if self._is_partitioned:
                 _make_blocks_leaves(built.model)
@@ -103,8 +127,10 @@ class Engine:
             self._engine, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)
         if self._is_partitioned:
             _gather_adapted_embeddings(built.model)
-        else:
-            self._create_optimizer_state()
+        if ranks.count == 1 and isinstance(self._engine.optimizer, BF16_Optimizer):
+            # It would copy the gradients out and back, to sum them with no others.
+            self._engine.enable_backward_allreduce = False
+        self._create_optimizer_state()
         # Stage 3 has a weight only during its block's pass, so there each pass rounds it.
         self._rounded_once_a_step = [] if self._is_partitioned else _quantized_layers(built.model)
         self._round_weights()
@@ -113,21 +139,30 @@ class Engine:
         for layer in self._rounded_once_a_step:
             layer.hold()
 
+    @property
+    def _partitions(self) -> list[torch.Tensor]:
+        """The flat fp32 weights that this rank updates."""
+        if self._is_partitioned:
+            return self._engine.optimizer.fp32_partitioned_groups_flat  # type: ignore[no-any-return]
+        return [group["params"][0] for group in self._optimizer.param_groups]
+
     def _create_optimizer_state(self) -> None:
-        # Under stages 1 and 2, a partition that holds only padding would get no state, and gathering would hang.
-        for group in self._optimizer.param_groups:
-            for flat in group["params"]:
-                self._optimizer.state[flat] = {moment: torch.zeros_like(flat) for moment in self._moments}
-                self._optimizer.state[flat]["step"] = torch.zeros((), device=flat.device)
+        """Ahead of the first step, so that a checkpoint can be read into it, and that step needs what all others do."""
+        for flat in self._partitions:
+            self._optimizer.state[flat] = {moment: torch.zeros_like(flat) for moment in self._moments}
+            self._optimizer.state[flat]["step"] = torch.zeros((), device=flat.device)
 
     def forward(self, batch: MicroBatch) -> Output:
         note_work()
-        return self._engine(batch)  # type: ignore[no-any-return]
+        with doing(Work.FORWARD_BACKWARD if self.module.training else Work.EVALUATION):
+            return self._engine(batch)  # type: ignore[no-any-return]
 
+    @doing(Work.FORWARD_BACKWARD)
     def backward(self, loss: torch.Tensor) -> None:
         # DeepSpeed averages over ranks, but each loss is already a share of the whole step's.
         self._engine.backward(loss * self.ranks.count)
 
+    @doing(Work.OPTIMIZER_STEP)
     def step(self, rate: float) -> float:
         """Update the weights, and return the gradient's norm before clipping."""
         for group in self._optimizer.param_groups:
@@ -138,37 +173,39 @@ class Engine:
         # DeepSpeed reports a norm that isn't finite as -1.
         return norm if norm >= 0 else math.nan
 
-    def state(self) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """Each trained parameter's name with its fp32 weight and moments, gathered into copies one at a time."""
+    def shards(self) -> Iterator[Shard]:
+        """Not collective. Over all ranks, they hold each value of each trained parameter once."""
+        partitions = self._partitions
         for name, parameter in self._parameters.items():
-            yield name, WEIGHT, zero.safe_get_full_fp32_param(parameter)
-            for moment in self._moments:
-                yield name, moment, zero.safe_get_full_optimizer_state(parameter, moment)
+            partition, offset, start, length = self._locate(parameter)
+            if length > 0:
+                flat, whole = partitions[partition], tuple(self.shapes[name])
+                shape = whole if length == math.prod(whole) else (length,)
+                for kind in (WEIGHT, *self._moments):
+                    values = flat.detach() if kind == WEIGHT else self._optimizer.state[flat][kind]
+                    yield Shard(name, kind, start, shape, values[offset : offset + length])
 
-    def restore(self, read: Callable[[str, str], torch.Tensor], step: int, dummy: MicroBatch) -> None:
-        """Take up a checkpoint whose weights the model had, in its own precision, when the engine was built."""
-        # DeepSpeed's setters work only after a step. This one changes nothing.
-        with torch.compiler.set_stance("force_eager"):  # Kernels are tuned for the first size that they see.
-            self.backward(self.forward(dummy).loss)
-        self.step(0.0)
-        for name, parameter in self._parameters.items():
-            for kind in (WEIGHT, *self._moments):
-                self._set(parameter, kind, read(name, kind))
-        for state in self._optimizer.state.values():
-            if "step" in state:
-                state["step"].fill_(step)
+    def _locate(self, parameter: Any) -> tuple[int, int, int, int]:
+        """This rank's run of it: which partition has it and where, where it starts in the parameter, and its length.
 
-    def _set(self, parameter: torch.nn.Parameter, kind: str, value: torch.Tensor) -> None:
-        set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
+        DeepSpeed's getters would gather from all ranks, or else copy offloaded values to the GPU.
+        """
         if self._is_partitioned:
-            # Under stage 3 the full setters fail on a size that the rank count doesn't divide.
-            set_weight, set_moment = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
-            padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.ranks.count))
-            value = padded.chunk(self.ranks.count)[self.ranks.index]
-        if kind == WEIGHT:
-            set_weight(parameter, value.to(self.ranks.device))
-        else:
-            set_moment(parameter, value.to(self.ranks.device), kind)
+            optimizer = self._engine.optimizer
+            partition, offset, padded = optimizer.grad_position[optimizer.get_param_id(parameter)]
+            start = padded * self.ranks.index
+            return partition, offset, start, min(padded, parameter.ds_numel - start)
+        if (mapping := parameter._hp_mapping) is None:
+            return 0, 0, 0, 0
+        here = mapping.hp_fragment_address
+        return mapping.param_group_index, here.start, mapping.lp_fragment_address.start, here.numel
+
+    @doing(Work.LOADING)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Take up a checkpoint whose weights the model had, in its own precision, when the engine was built."""
+        in_parallel(lambda each: checkpoint.read_into(each.values, each.name, each.kind, each.start), self.shards())
+        for flat in self._partitions:
+            self._optimizer.state[flat]["step"].fill_(checkpoint.manifest.state.step)
 
     def close(self) -> None:
         self._engine.destroy()

@@ -1,17 +1,42 @@
 """What a user is told of an exception."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tuneyard.core import runs
-from tuneyard.core.errors import DISK_FULL, ErrorCode, Failure, RunError, is_disk_full
+from tuneyard.core.errors import DISK_FULL, ErrorCode, Failure, RunError, Shortage, Work, is_disk_full
+
+# PyTorch's allocator, the system's and C++'s. Then CUDA's runtime, which NCCL quotes, and cuBLAS, cuDNN and cuSOLVER.
+_OF_HOST = ("can't allocate memory", "Cannot allocate memory", "bad_alloc")
+_OF_GPU = ("out of memory", "STATUS_ALLOC_FAILED")
+
+
+def shortage_behind(error: Exception) -> Shortage | None:
+    if isinstance(error, RunError):
+        return None
+    text = str(error)
+    if isinstance(error, MemoryError) or any(sign in text for sign in _OF_HOST):
+        return Shortage(of_gpu=False)
+    return Shortage(of_gpu=True) if any(sign in text for sign in _OF_GPU) else None
+
+
+@contextmanager
+def doing(work: Work) -> Iterator[None]:
+    """Put running out of memory down to this work, unless it happens inside another `doing`."""
+    try:
+        yield
+    except Exception as error:
+        if (shortage := shortage_behind(error)) is None:
+            raise
+        raise RunError(ErrorCode.OUT_OF_MEMORY, shortage._replace(work=work).failure.message) from error
 
 
 def describe_failure(error: Exception) -> Failure:
     if isinstance(error, RunError):
         return error.failure
-    text = str(error).strip()
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        # The launcher knows what can be done about it.
-        return Failure(code=ErrorCode.OUT_OF_MEMORY, message="The run ran out of memory.")
+    if (shortage := shortage_behind(error)) is not None:
+        return shortage.failure
     if is_disk_full(error):
         return DISK_FULL
-    cause = f"{type(error).__name__}: {text.partition(chr(10))[0][:300]}"
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
     return Failure(code=ErrorCode.TRAINER_CRASHED, message=f"The trainer crashed ({cause}). See {runs.LOG}.")

@@ -13,7 +13,8 @@ import torch
 from transformers import PreTrainedModel
 
 from tuneyard.core import runs
-from tuneyard.core.runs import Phase
+from tuneyard.core.errors import Work
+from tuneyard.core.runs import FastPath, Phase, Planned, Scores
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.compression.calibration import Calibrator
@@ -22,6 +23,8 @@ from tuneyard.trainer.data import Examples
 from tuneyard.trainer.distillation.teacher_data import TeacherData
 from tuneyard.trainer.evaluation import evaluate_model
 from tuneyard.trainer.export.writing import load_model, weights_folder
+from tuneyard.trainer.failures import doing
+from tuneyard.trainer.fallbacks import fast_paths
 from tuneyard.trainer.modeling.adapter import linear_layers
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_model
 from tuneyard.trainer.modeling.placing import load_on_main, place
@@ -29,6 +32,10 @@ from tuneyard.trainer.preparation import PreparedRun, teacher_recipe
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.shelf import Shelf
+from tuneyard.trainer.tuning.memory import Execution, Job
+from tuneyard.trainer.tuning.planning import departs_from, evaluation_capacity, plan_execution
+from tuneyard.trainer.tuning.remedies import fewer_tokens, remedies
+from tuneyard.trainer.tuning.room import Room
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +69,20 @@ class Groundwork:
     def progress(self, phase: Phase, fraction: float) -> None:
         self.reporter.advance(phase, phase_fraction=fraction)
 
+    def plan(self, run: PreparedRun, job: Job) -> Execution:
+        """Settle the resources by what is free now, and tell the launcher what to try if that runs out. Collective."""
+        wanted, device = run.spec.resources, self.ranks.device
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+        room = self.ranks.from_main(lambda: Room(free, run.host_memory_mib << 20))
+        allowed = wanted.model_copy(update={} if fast_paths.allows(FastPath.COMPILE) else {"compile": False})
+        execution = plan_execution(allowed, job, room)
+        if departs_from(wanted, execution):
+            log.warning("The resources that the spec sets cannot fit this machine, so the run takes others.")
+        if not room.fits(execution, job):
+            log.warning("By its estimate, the run leaves less memory to spare than it should, and may run out.")
+        self.reporter.send(remedies(wanted, execution, job, room))
+        return execution
+
     def load_teacher(self, run: PreparedRun) -> PreTrainedModel:
         return self._load(teacher_recipe(run)).requires_grad_(False)
 
@@ -85,9 +106,10 @@ class Groundwork:
         """Do what is missing, and return the run with its final data. Collective."""
         if run.spec.data.from_teacher is not None:
             data = TeacherData(run, self.output, self.ranks)
-            run = data.complete(
-                lambda: place(self.load_teacher(run), self.ranks), partial(self.progress, Phase.GENERATING)
-            )
+            with doing(Work.GENERATION):
+                run = data.complete(
+                    lambda: place(self.load_teacher(run), self.ranks), partial(self.progress, Phase.GENERATING)
+                )
         if run.spec.compression is not None:
             if self.ranks.from_main(lambda: self.notes.get_note("original") is None):
                 self._measure_original(run)
@@ -100,10 +122,26 @@ class Groundwork:
     def original(self) -> Measurement:
         return Measurement.model_validate(self.notes.get_note("original"))
 
+    def score(self, run: PreparedRun, model: PreTrainedModel, ranks: Ranks) -> Scores:
+        """A model that is in no engine, on what the compression report is measured on."""
+        tokens = evaluation_capacity(run.spec.resources, ranks.device.type == "cuda")
+        used = run.spec.resources.model_copy(update={"micro_batch_tokens": tokens})
+        fewer = fewer_tokens(tokens)
+        smaller = {Work.EVALUATION: used.model_copy(update={"micro_batch_tokens": fewer})} if fewer else {}
+
+        def before_micro_batch(fraction: float) -> None:
+            if not fraction:  # The model itself has fitted, so smaller micro-batches can help.
+                self.reporter.send(Planned(used=used, smaller=smaller))
+            self.progress(Phase.EVALUATING, fraction)
+
+        with doing(Work.EVALUATION):
+            scores = evaluate_model(model, scored_examples(run), run.spec, ranks, before_micro_batch)
+        self.reporter.send(Planned(used=used, smaller={}))
+        return scores
+
     def _measure_original(self, run: PreparedRun) -> None:
         model = self._load(self._original)
-        progress = partial(self.progress, Phase.EVALUATING)
-        scores = evaluate_model(model, scored_examples(run), run.spec, self.ranks, progress)
+        scores = self.score(run, model, self.ranks)
         size = Size(parameters=model.num_parameters(), bytes=weight_bytes(self._folder(self._original)))
         if self.ranks.is_main:
             self.notes.put_note("original", Measurement.of(size, scores).model_dump())
@@ -113,6 +151,7 @@ class Groundwork:
         pieces = self.notes.get_note("calibration")
         return pieces is not None and self.calibration.names() >= set(pieces)
 
+    @doing(Work.CALIBRATION)
     def _calibrate(self, run: PreparedRun) -> None:
         assert run.spec.calibration is not None
         options, examples = run.spec.calibration, run.calibration or run.data.train

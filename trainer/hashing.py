@@ -7,10 +7,23 @@ import xxhash
 
 from tuneyard.core.files import write_atomically
 
+_CHUNK = 1 << 20  # Still in the processor's cache when it is written.
+
 
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_and_hash(path: Path, *contents: bytes | memoryview) -> str:
+    """The `file_hash` of what it writes."""
+    digest = xxhash.xxh3_128()
+    with path.open("wb") as file:
+        for content in contents:
+            for start in range(0, len(content), _CHUNK):
+                digest.update(chunk := content[start : start + _CHUNK])
+                file.write(chunk)
+    return digest.hexdigest()
 
 
 def text_hash(*parts: str) -> str:

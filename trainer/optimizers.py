@@ -46,7 +46,8 @@ def build_optimizer(parameters: Iterable[torch.nn.Parameter], training: Training
     for parameter in parameters:
         # Biases and norms are the vectors.
         by_decay.setdefault(training.weight_decay if parameter.ndim > 1 else 0.0, []).append(parameter)
-    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+    # The matrices come first, or ZeRO-1 would copy all their gradients to sum them in one call with the vectors'.
+    groups = [{"params": by_decay[decay], "weight_decay": decay} for decay in sorted(by_decay, reverse=True)]
     betas = (training.betas[0], training.betas[1])
     if training.optimizer == "lion":
         return Lion(groups, betas)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import remove_folder, write_atomically
+from tuneyard.core.hardware import Machine, host_memory_mib
 from tuneyard.core.runs import Phase, RunRequest
-from tuneyard.core.spec import ModelOptions, Spec
+from tuneyard.core.spec import DistillLoss, ModelOptions, Spec
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.data import DataReport, Examples, PreparedData, load_tokenizer, prepare_data, prompt_ids
@@ -23,6 +24,7 @@ from tuneyard.trainer.modeling.config import context_length, load_config
 from tuneyard.trainer.modeling.source import ModelSource, download_weights, resolve_source, settings_folder
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults
+from tuneyard.trainer.tuning.fitting import Fitting
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ class PreparedRun:
     plan: StepPlan
     calibration: Examples | None  # If it has data of its own.
     notes: list[str]  # What compression will do.
+    host_memory_mib: int = field(default_factory=host_memory_mib)  # That a node's ranks may plan with.
+    too_small: list[Machine] = field(default_factory=list)  # Of the request's machines.
 
     @property
     def spec(self) -> Spec:
@@ -69,6 +73,10 @@ def teacher_recipe(run: PreparedRun) -> Recipe:
     """It is the job's own model, as it was before compression, unless the spec names another."""
     other = {"source": run.resolved.teacher, "options": run.spec.teacher_options} if run.resolved.teacher else {}
     return make_recipe(run).model_copy(update={"adapter": None, "compression": None} | other)
+
+
+def fitting_of(run: PreparedRun) -> Fitting:
+    return Fitting(run, make_recipe(run), teacher_recipe(run) if isinstance(run.spec.loss, DistillLoss) else None)
 
 
 def resolve_run(
@@ -163,7 +171,7 @@ def _prepare_calibration(spec: Spec, prepare: Callable[..., PreparedData]) -> Pr
 
 
 def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | None, writes: bool) -> PreparedRun:
-    """Resolve the run, hold it to what its folder was started with, and fetch the weights.
+    """Resolve the run, hold it to what its folder was started with and to the machines' memory, and fetch the weights.
 
     `precision` is what `auto` means on this hardware, or None where the run will train elsewhere. Of several
     ranks one `writes`, before the others start.
@@ -206,6 +214,9 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
             log.info("%s", note)
     elif writes and earlier is not None and earlier.spec.training.precision == "auto":
         write_resolved(run.resolved, output)  # Before any work is done in that precision.
+    if request.machines:
+        too_small = fitting_of(run).too_small(request.machines) if writes else []
+        run = replace(run, host_memory_mib=min(each.host_memory_mib for each in request.machines), too_small=too_small)
     reporter.advance(Phase.PREPARING, total_steps=run.plan.total_steps)
     for source in filter(None, (run.resolved.model, run.resolved.teacher)):
         download_weights(source)

@@ -87,8 +87,7 @@ def _run(request: RunRequest, scratch: Path, reporter: Reporter) -> Finished:
         with importing():
             from tuneyard.trainer.preparation import prepare_run
 
-        prepare_run(request, reporter, precision=None, writes=True)
-        return Finished()
+        return Finished(too_small=prepare_run(request, reporter, precision=None, writes=True).too_small)
 
     if request.stage is Stage.EXPORT:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The GPUs may be another job's by now.

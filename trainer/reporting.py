@@ -3,7 +3,18 @@
 import logging
 import os
 
-from tuneyard.core.runs import Advanced, Checkpointed, JobWarning, Outcome, Phase, Progress, Update, Warned, WarningCode
+from tuneyard.core.runs import (
+    Advanced,
+    Checkpointed,
+    JobWarning,
+    Outcome,
+    Phase,
+    Planned,
+    Progress,
+    Update,
+    Warned,
+    WarningCode,
+)
 from tuneyard.core.watchdog import note_work
 
 log = logging.getLogger(__name__)
@@ -17,7 +28,7 @@ class Reporter:
         self._is_main = is_main
         self._progress = Progress()
 
-    def send(self, event: Update | Outcome) -> None:
+    def send(self, event: Update | Planned | Outcome) -> None:
         self._pipe.write(event.model_dump_json().encode() + b"\n")
         self._pipe.flush()
 

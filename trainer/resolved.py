@@ -31,7 +31,7 @@ _FREE_KEYS = (
 
 
 class ResolvedSpec(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # Version 2 added `resources.device`.
     spec: Spec
     model: ModelSource
     teacher: ModelSource | None = None

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
+from tuneyard.core.errors import Work
 from tuneyard.trainer.data import prompt_ids
 from tuneyard.trainer.engine import Engine
+from tuneyard.trainer.failures import doing
 from tuneyard.trainer.modeling.building import stop_token_ids
 from tuneyard.trainer.modeling.config import context_length
 from tuneyard.trainer.modeling.probe import using_attention
@@ -31,6 +33,7 @@ class Sampler:
             text = self.run.tokenizer.decode(answer[:-1] if stopped else answer)
             yield {"step": step, "prompt": prompt, "response": text, "finish_reason": "stop" if stopped else "length"}
 
+    @doing(Work.SAMPLING)
     @torch.no_grad()
     def _generate(self, ids: list[int], between: Callable[[], None]) -> list[int]:
         model, ranks = self.engine.module.model, self.engine.ranks

@@ -1,99 +1,76 @@
-"""What follows running out of memory."""
+"""What the launcher makes of running out of memory."""
 
-import json
 import signal
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support.cluster import ranks_below, send
 from tests.support.jobs import failed, spec
 from tests.support.servers import wait_until
 from tuneyard.core import launch
+from tuneyard.core.errors import Shortage, Work
 from tuneyard.core.launch import RankGroup
-from tuneyard.core.runs import Phase, RunRequest, Stage
+from tuneyard.core.runs import Failed, Phase, Planned, RunRequest, Stage
 from tuneyard.core.settings import CacheSettings
 from tuneyard.core.shrinking import with_remedy
 from tuneyard.core.spec import Resources
 
-OUT_OF_MEMORY = failed("out_of_memory")
+USED = Resources(micro_batch_tokens=4096, zero_stage=2)
+FEWER_TOKENS, STAGE_3 = (USED.model_copy(update=each) for each in ({"micro_batch_tokens": 1024}, {"zero_stage": 3}))
+PLANNED = Planned(used=USED, smaller={Work.FORWARD_BACKWARD: FEWER_TOKENS, Work.OPTIMIZER_STEP: STAGE_3})
 
 
-def request(folder, device, chosen=None, longest=None, **resources):
-    if chosen is not None:
-        resolved = {"spec": {"resources": chosen}, "longest_example": longest}
-        (folder / "resolved_spec.json").write_text(json.dumps(resolved))
+def request(folder, device, stage=Stage.TRAIN):
     cache = CacheSettings(folder=folder, cores=1)
-    return RunRequest(
-        stage=Stage.TRAIN, spec=spec(resources=resources), output=folder, locations={}, cache=cache, device=device
-    )
+    return RunRequest(stage=stage, spec=spec(), output=folder, locations={}, cache=cache, device=device)
 
 
-def ladder(request):
-    """Each remedy's message, when every attempt fails before it can record what it chose."""
-    messages = []
-    for _ in range(20):
-        outcome = with_remedy(OUT_OF_MEMORY, request, Phase.LOADING)
-        messages.append(outcome.failure.message)
-        if outcome.smaller is None:
-            return messages
-        assert Resources.model_validate(outcome.smaller.model_dump()) == outcome.smaller
-        request = request.model_copy(update={"spec": request.spec.model_copy(update={"resources": outcome.smaller})})
-    raise AssertionError(messages)
-
-
-def test_it_goes_down_from_what_auto_chose_and_ends_with_advice(tmp_path):
-    chosen = {"micro_batch_tokens": 4096, "gradient_checkpointing": False, "zero_stage": 2, "offload": "none"}
-    *steps, last = ladder(request(tmp_path, "cuda", chosen, nodes=2))
-    assert [step.partition("again with ")[2].partition(".")[0] for step in steps] == [
-        *("micro_batch_tokens 1024", "micro_batch_tokens 256", "gradient_checkpointing true", "zero_stage 3"),
-        *('offload "optimizer"', 'offload "all"'),
-    ]
-    assert ("nothing is left to shrink" in last, "data.max_length" in last) == (True, True)
-    assert last in (tmp_path / "train.log").read_text()
+def after(shortage, request, phase=Phase.TRAINING, planned=PLANNED):
+    return with_remedy(Failed(failure=shortage.failure), request, phase, planned)
 
 
 @pytest.mark.parametrize(
-    ("longest", "phase", "step"),
+    ("device", "shortage", "smaller", "change"),
     [
-        (500, Phase.TRAINING, "micro_batch_tokens 1024"),
-        (3000, Phase.TRAINING, "micro_batch_tokens 3000"),
-        (65_536, Phase.TRAINING, "gradient_checkpointing true"),
-        (65_536, Phase.GENERATING, "micro_batch_tokens 1024"),
+        ("cuda", Shortage(True, Work.OPTIMIZER_STEP), STAGE_3, "zero_stage 3"),
+        ("cuda", Shortage(True), FEWER_TOKENS, "micro_batch_tokens 1024"),
+        ("cpu", Shortage(False), FEWER_TOKENS, "micro_batch_tokens 1024"),
     ],
 )
-def test_a_training_pass_shrinks_no_further_than_the_longest_example(tmp_path, longest, phase, step):
-    outcome = with_remedy(OUT_OF_MEMORY, request(tmp_path, "cuda", {"micro_batch_tokens": 4096}, longest), phase)
-    assert f"again with {step}." in outcome.failure.message
+def test_it_starts_again_with_the_remedy_for_the_work_that_ran_out(tmp_path, device, shortage, smaller, change):
+    outcome = after(shortage, request(tmp_path, device))
+    assert (outcome.smaller, f"starts again with {change}." in outcome.failure.message) == (smaller, True)
+    assert outcome.failure.message in (tmp_path / "train.log").read_text()
 
 
-settings = st.fixed_dictionaries(
-    {
-        "micro_batch_tokens": st.sampled_from(["auto", 1, 300, 2**31 - 1]),
-        "gradient_checkpointing": st.sampled_from(["auto", True, False]),
-        "zero_stage": st.sampled_from(["auto", 1, 2, 3]),
-        "offload": st.sampled_from(["auto", "none", "optimizer", "all", True, False]),
-    }
-).filter(lambda each: each["offload"] != "all" or each["zero_stage"] in ("auto", 3))
+@pytest.mark.parametrize(
+    ("stage", "shortage", "phase", "advice"),
+    [
+        (Stage.TRAIN, Shortage(False), Phase.TRAINING, "TUNEYARD_HOST_MEMORY_GIB"),
+        (Stage.TRAIN, Shortage(True), Phase.CALIBRATING, "compression.calibration.max_length"),
+        (Stage.TRAIN, Shortage(True, Work.GENERATION), Phase.LOADING, "data.from_teacher.max_new_tokens"),
+        (Stage.TRAIN, Shortage(True, Work.SAMPLING), Phase.EVALUATING, "evaluation.prompts"),
+        (Stage.TRAIN, Shortage(True), Phase.LOADING, "LoRA"),
+        (Stage.PREPARE, Shortage(False), Phase.PREPARING, "TUNEYARD_DATA_CORES"),
+        (Stage.EXPORT, Shortage(False), Phase.PREPARING, "one copy of the model"),
+    ],
+)
+def test_where_nothing_would_help_it_fails_at_once_with_advice_that_fits(tmp_path, stage, shortage, phase, advice):
+    outcome = after(shortage, request(tmp_path, "cuda", stage), phase)
+    assert (outcome.smaller, outcome.failure.code.retryable, advice in outcome.failure.message) == (None, False, True)
 
 
-@given(wanted=settings, chosen=settings, ranks=st.integers(1, 2), device=st.sampled_from(["cpu", "cuda"]))
-def test_every_step_is_valid_and_the_ladder_ends(tmp_path_factory, wanted, chosen, ranks, device):
-    messages = ladder(request(tmp_path_factory.getbasetemp(), device, chosen, gpus_per_node=ranks, **wanted))
-    assert "nothing is left" in messages[-1]
+@pytest.mark.parametrize("code", ["out_of_memory", "kernel_failed"])
+def test_a_refusal_or_another_failure_is_left_as_it_is(tmp_path, code):
+    assert with_remedy(failed(code), request(tmp_path, "cuda"), Phase.TRAINING, PLANNED) == failed(code)
 
 
-def test_the_export_has_nothing_to_shrink(tmp_path):
-    outcome = with_remedy(OUT_OF_MEMORY, request(tmp_path, "cuda"), Phase.EXPORTING)
-    assert (outcome.smaller, "host memory" in outcome.failure.message) == (None, True)
-
-
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(("kills", "code"), [([5, 6], "out_of_memory"), ([5, 5], "trainer_crashed")])
-def test_a_killed_rank_ran_out_of_memory_only_if_the_kernel_says_so(tmp_path, monkeypatch, kills, code):
+def test_a_killed_rank_ran_out_of_memory_only_if_the_kernel_says_so(tmp_path, monkeypatch, kills, code, device):
     monkeypatch.setattr(launch, "oom_kills", iter(kills).__next__)
-    with RankGroup(request(tmp_path, "cpu"), {}) as ranks:
+    with RankGroup(request(tmp_path, device), {}) as ranks:
         send(wait_until(lambda: ranks_below(psutil.Process().pid, str(tmp_path))), signal.SIGKILL)
         while ranks.running:
             ranks.poll(0.1)

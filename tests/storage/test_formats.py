@@ -35,7 +35,7 @@ def test_a_file_whose_record_cannot_be_read_keeps_no_other_from_being_listed(sto
 def test_a_newer_run_is_not_taken_for_a_crash(tmp_path):
     from tuneyard.trainer.resolved import ResolvedSpec
 
-    (tmp_path / runs.RESOLVED_SPEC).write_text('{"format_version": 2}')
+    (tmp_path / runs.RESOLVED_SPEC).write_text('{"format_version": 3}')
     with pytest.raises(RunError, match="newer release") as caught:
         ResolvedSpec.read(tmp_path)
     assert not caught.value.code.retryable

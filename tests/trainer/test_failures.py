@@ -87,12 +87,14 @@ def test_a_spec_that_does_not_suit_the_model(models, data, out, family, changes,
 def _fill_the_disk_at_step_two():
     from tuneyard.trainer.checkpoints import share
 
-    def save_or_fail(tensors, path):
+    write_file = share.write_file
+
+    def write_or_fail(path, *contents):
         if "000002" in str(path):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save_file(tensors, path)
+        return write_file(path, *contents)
 
-    share.save_file = save_or_fail
+    share.write_file = write_or_fail
 
 
 def test_a_full_disk_harms_no_earlier_checkpoint(models, data, out):

@@ -1,70 +1,138 @@
-"""One rank's part of a checkpoint, written by threads while the next tensors are gathered."""
+"""One rank's files of a checkpoint. Each is copied into a buffer on the host, which a thread then writes."""
 
+import json
+import math
 import threading
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
 
 from tuneyard.core.errors import diverged
 from tuneyard.core.files import sync
 from tuneyard.trainer.checkpoints.format import TensorFile
-from tuneyard.trainer.hashing import file_hash
+from tuneyard.trainer.hashing import write_and_hash
+
+Tensor = torch.Tensor
 
 _THREADS = 4
 _SMALLEST_FILE, _LARGEST_FILE = 16 << 20, 512 << 20
 
 
+class Piece(NamedTuple):
+    """A run of a tensor's values, in their flattened order. It keeps the tensor's shape only if it is all of them."""
+
+    key: str
+    start: int
+    shape: Sequence[int]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+
+class Staging(NamedTuple):
+    """The buffers that a rank may hold at once. Training waits for the disk only when all of them are full."""
+
+    file_bytes: int
+    buffers: int
+    pinned: bool = False
+
+    @classmethod
+    def within(cls, allowed: int, size: int, *, pinned: bool = False) -> "Staging":
+        """For a share of `size` bytes. Whatever is `allowed`, it takes up to an eighth of a large one, or 2 GiB."""
+        wanted = min(max(size // (8 * _THREADS), _SMALLEST_FILE), _LARGEST_FILE)
+        file_bytes = 1 << (wanted.bit_length() - 1)  # Or pinning would round it up.
+        enough = math.ceil(size / file_bytes) + 1  # Shares are not quite equal.
+        return cls(file_bytes, max(_THREADS, min(enough, allowed // file_bytes)), pinned)
+
+    def allocate(self, values: int) -> Tensor:
+        if self.pinned:  # PyTorch keeps freed pinned blocks for the next request of that size.
+            with suppress(RuntimeError):  # Some systems let only so much be pinned.
+                return torch.empty(self.file_bytes // 4, pin_memory=True)[:values]
+        return torch.empty(values)
+
+    def reserve(self) -> None:
+        """Pinning is slower than copying, so it is done ahead of the first checkpoint."""
+        held = [self.allocate(0) for _ in range(self.buffers)]
+        held.clear()
+
+
+def cut_into_files(shards: Iterable[tuple[Piece, Tensor]], file_bytes: int) -> list[dict[str, tuple[Piece, Tensor]]]:
+    """Each shard has its flat fp32 values. Every file but the last is full, and nothing is copied."""
+    files: list[dict[str, tuple[Piece, Tensor]]] = []
+    room = 0
+    for piece, values in shards:
+        done = 0
+        while done < len(values):
+            if not room:
+                files.append({})
+                room = file_bytes // 4
+            part = values[done : done + room]
+            shape = piece.shape if len(part) == len(values) else part.shape
+            files[-1][piece.key] = Piece(piece.key, piece.start + done, tuple(shape)), part
+            done, room = done + len(part), room - len(part)
+    return files
+
+
+def pack(parts: Sequence[Tensor], buffer: Tensor) -> None:
+    for target, part in zip(buffer.split([len(part) for part in parts]), parts, strict=True):
+        target.copy_(part, non_blocking=True)
+
+
+def write_file(path: Path, pieces: Sequence[Piece], values: Tensor) -> str:
+    """Write a safetensors file and return its hash. The library would copy the values, and hashing read them again."""
+    header, end = {}, 0
+    for piece in pieces:
+        begin, end = end, end + 4 * piece.length
+        header[piece.key] = {"dtype": "F32", "shape": piece.shape, "data_offsets": (begin, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return write_and_hash(path, len(text).to_bytes(8, "little") + text, values.numpy().data.cast("B"))
+
+
+def _is_finite(values: Tensor) -> bool:
+    # Unlike `isfinite`, this makes no tensor of the same size.
+    return bool(torch.stack(values.aminmax()).isfinite().all())
+
+
 class Share:
-    """It holds at most an eighth of its `size` in bytes, or 2 GiB, beside a tensor for each thread.
-
-    The rest waits for the disk in the page cache, which the kernel can free.
-    """
-
-    def __init__(self, folder: Path, rank: int, size: int) -> None:
+    def __init__(self, folder: Path, staging: Staging) -> None:
         self._folder = folder
-        self._rank = rank
-        self._file_bytes = min(max(size // (8 * _THREADS), _SMALLEST_FILE), _LARGEST_FILE)
+        self._staging = staging
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._room = threading.Semaphore(_THREADS)
-        self._held: dict[str, torch.Tensor] = {}
-        self._files: dict[Path, Future[list[str]]] = {}
+        self._room = threading.Semaphore(staging.buffers)
+        self._files: dict[str, Future[TensorFile]] = {}
 
-    def add(self, key: str, tensor: torch.Tensor) -> None:
-        """`tensor` must be a copy, since training goes on."""
-        if not self._held:
-            self._room.acquire()
-        self._held[key] = tensor.cpu()
-        if sum(each.nbytes for each in self._held.values()) >= self._file_bytes:
-            self._hand_over()
+    def add(self, name: str, pieces: Sequence[Piece], fill: Callable[[Tensor], None]) -> None:
+        """`fill` puts the pieces' values in a buffer, end to end."""
+        self._room.acquire()
+        held = [self._staging.allocate(sum(piece.length for piece in pieces))]
+        fill(held[0])
+        self._files[name] = self._threads.submit(self._write, self._folder / name, pieces, held)
 
-    def _hand_over(self) -> None:
-        path = self._folder / f"rank-{self._rank:04d}-{len(self._files):04d}.safetensors"
-        held, self._held = self._held, {}
-        self._files[path] = self._threads.submit(self._write, held, path)
-
-    def _write(self, tensors: dict[str, torch.Tensor], path: Path) -> list[str]:
+    def _write(self, path: Path, pieces: Sequence[Piece], held: list[Tensor]) -> TensorFile:
         try:
-            for key, tensor in tensors.items():
-                # Unlike `isfinite`, this makes no tensor of the same size.
-                if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-                    raise diverged(f"The {key.replace('/', ' of ', 1)} is no longer finite")
+            if not _is_finite(held[0]):
+                parts = zip(pieces, held[0].split([piece.length for piece in pieces]), strict=True)
+                key = next(piece.key for piece, values in parts if not _is_finite(values))
+                raise diverged(f"The {key.replace('/', ' of ', 1)} is no longer finite")
             self._folder.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, path)
-            return list(tensors)
+            digest = write_file(path, pieces, held[0])
         finally:
-            tensors.clear()
+            held.clear()  # The executor keeps a call's arguments until after it has returned.
             self._room.release()
+        starts = [piece.start for piece in pieces]
+        return TensorFile(
+            xxh3_128=digest, tensors=[piece.key for piece in pieces], starts=starts if any(starts) else []
+        )
 
     def finish(self) -> dict[str, TensorFile]:
         """Wait until all of it is on the disk."""
-        if self._held:
-            self._hand_over()
-        self._threads.shutdown()
-        files = {}
-        for path, writing in self._files.items():
-            keys = writing.result()
-            files[path.name] = TensorFile(xxh3_128=file_hash(path), tensors=keys)
-            sync(path)
+        with self._threads:
+            files = {name: writing.result() for name, writing in self._files.items()}
+            list(self._threads.map(sync, [self._folder / name for name in files]))
         return files

@@ -1,4 +1,4 @@
-"""Saving checkpoints. Training waits only while the state is copied; flushing, hashing and publishing come after."""
+"""Saving checkpoints. Training waits only while the state is copied; writing, flushing and publishing come after."""
 
 import logging
 import time
@@ -8,17 +8,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
 from transformers import PreTrainedConfig
 
 from tuneyard.core import runs
-from tuneyard.core.errors import Failure, RunError
+from tuneyard.core.errors import Failure, RunError, Work
 from tuneyard.core.files import hidden_twin, link_or_copy, publish_folder, remove_folder, write_atomically
-from tuneyard.trainer.checkpoints.format import CALIBRATION, WEIGHT, Checkpoint, Manifest, TensorFile, tensor_key
+from tuneyard.trainer.checkpoints.copying import Copier
+from tuneyard.trainer.checkpoints.format import CALIBRATION, Checkpoint, Manifest, TensorFile
 from tuneyard.trainer.checkpoints.share import Share
 from tuneyard.trainer.checkpoints.store import rotate
 from tuneyard.trainer.engine import Engine
-from tuneyard.trainer.failures import describe_failure
+from tuneyard.trainer.failures import describe_failure, doing
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.hashing import file_hash
 from tuneyard.trainer.preparation import PreparedRun
@@ -45,12 +47,21 @@ class CheckpointWriter:
     engine: Engine
     records: Records
     writers: int
-    written: set[int] = field(default_factory=set)  # The steps that this process has saved.
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _under_way: Future[None] | None = None
 
+    @property
+    def _copier(self) -> Copier:
+        return Copier(self.engine, self.writers)
+
     def __enter__(self) -> None:
-        pass
+        if self._copier.staging.pinned:
+            self._under_way = self._thread.submit(self._reserve)
+
+    def _reserve(self) -> None:
+        # A new thread is on the first GPU, and pinning from there would take memory on it.
+        with torch.cuda.device(self.engine.ranks.device), doing(Work.CHECKPOINT):
+            self._copier.staging.reserve()
 
     def __exit__(self, *_: object) -> None:
         self.wait()
@@ -77,20 +88,9 @@ class CheckpointWriter:
                 self.groundwork.reporter.checkpointed(state.step)
             return
         partial = ranks.from_main(lambda: hidden_twin(final))
-        share = self._copy_state(partial)
+        with doing(Work.CHECKPOINT):
+            share = self._copier.copy(partial)
         self._under_way = self._thread.submit(self._finish, share, partial, state, began, time.monotonic() - began)
-
-    def _copy_state(self, folder: Path) -> Share:
-        """All ranks gather each tensor; the one with the least to write so far keeps it."""
-        ranks, loads, owner = self.engine.ranks, [0] * self.writers, 0
-        share = Share(folder, ranks.index, self.engine.state_bytes // self.writers)
-        for name, kind, tensor in self.engine.state():
-            if kind == WEIGHT:
-                owner = loads.index(min(loads))
-            loads[owner] += tensor.nbytes
-            if owner == ranks.index:
-                share.add(tensor_key(name, kind), tensor)
-        return share
 
     def _finish(self, share: Share, partial: Path, state: TrainingState, began: float, paused: float) -> None:
         """In the background. Every rank learns how it ended, so none leaves while another is still at work."""
@@ -100,7 +100,6 @@ class CheckpointWriter:
             ranks.post(published, _receipt_of(lambda: self._publish(partial, state)).model_dump_json())
         if failure := _Receipt.model_validate_json(ranks.collect(published)).failure:
             raise RunError(failure.code, failure.message)
-        self.written.add(state.step)
         log.info(
             "Saved the checkpoint of step %d in %.1f s. Training waited %.2f s for it.",
             *(state.step, time.monotonic() - began, paused),
@@ -136,7 +135,8 @@ class CheckpointWriter:
 
     def _write_manifest(self, folder: Path, state: TrainingState, files: dict[str, TensorFile]) -> None:
         self.records.sync()
-        manifest = Manifest(state=state, recipe=self.groundwork.recipe, resolved=self.run.resolved, files=files)
+        recipe, shapes = self.groundwork.recipe, self.engine.shapes
+        manifest = Manifest(state=state, recipe=recipe, resolved=self.run.resolved, files=files, shapes=shapes)
         write_atomically(folder / runs.MANIFEST, manifest.model_dump_json(indent=1))
 
 

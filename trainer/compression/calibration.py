@@ -76,7 +76,9 @@ class Walk:
         """Go on up to block `until`, and return each watch's float64 Grams over all ranks' examples. Collective."""
         calibrator, device = self._calibrator, self._calibrator.ranks.device
         grams = {
-            name: torch.zeros(watch.inputs // watch.group_size, *[watch.group_size] * 2, device=device).double()
+            name: torch.zeros(
+                watch.inputs // watch.group_size, *[watch.group_size] * 2, device=device, dtype=torch.float64
+            )
             for name, watch in watches.items()
         }
         latest: list[Tensor] = []

@@ -1,5 +1,6 @@
 """Continuing many prompts at once, each with random numbers of its own, so that its batch doesn't matter."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,10 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 
 from tuneyard.core.spec import FromTeacher
+from tuneyard.trainer.failures import shortage_behind
 from tuneyard.trainer.modeling.config import context_length
+
+log = logging.getLogger(__name__)
 
 Tensor = torch.Tensor
 
@@ -33,15 +37,31 @@ def pick_tokens(logits: Tensor, draws: Tensor, options: FromTeacher) -> Tensor:
     return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Generator:
     model: PreTrainedModel
     options: FromTeacher
     stop_ids: list[int]
     vocabulary: int  # Logits past this pad the head, and are no tokens.
+    most_at_once: int | None = None  # Set once memory has run out.
 
     def continuations(self, requests: Sequence[Request], between: Callable[[], None]) -> list[list[int]]:
-        """Each ends with a stop token, or else at its `most_tokens`. `between` is called after each token."""
+        """Each ends with a stop token, or else at its `most_tokens`. `between` is called after each token.
+
+        Where memory runs out it goes on with half as many at a time, which needs no other rank and no restart.
+        """
+        written: list[list[int]] = []
+        while batch := requests[len(written) :][: self.most_at_once]:
+            try:
+                written += self._together(batch, between)
+            except Exception as error:
+                if len(batch) == 1 or shortage_behind(error) is None:
+                    raise
+                self.most_at_once = len(batch) // 2
+                log.warning("Memory ran out, so the teacher goes on with %d prompts at a time.", self.most_at_once)
+        return written
+
+    def _together(self, requests: Sequence[Request], between: Callable[[], None]) -> list[list[int]]:
         draws = [np.random.RandomState(request.seed).random_sample(request.most_tokens) for request in requests]
         written: list[list[int]] = [[] for _ in requests]
         active = list(range(len(requests)))

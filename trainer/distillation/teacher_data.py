@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 
 from tuneyard.core import runs
 from tuneyard.core.files import hidden_twin, replacing, sync, write_atomically
-from tuneyard.core.spec import Resources
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.data import IGNORE_INDEX, Examples
 from tuneyard.trainer.data.cache import code_identity
@@ -32,7 +31,6 @@ log = logging.getLogger(__name__)
 _SIDES = ("train", "eval")
 _ROWS = {"train": runs.TEACHER_DATA, "eval": runs.HELD_OUT_TEACHER_DATA}
 _CPU_BATCH, _LARGEST_BATCH = 32, 256
-_CACHED_PER_TRAINED_TOKEN = 16  # About how many tokens of cache fit where one token's activations do.
 _UNFINISHED = "the teacher had not finished; raise data.from_teacher.max_new_tokens or data.max_length"
 
 Key = tuple[str, int]  # A side, and an example's index in it.
@@ -101,7 +99,7 @@ class TeacherData:
         assert options is not None
         generator = Generator(model, options, stop_token_ids(model.generation_config), len(self.run.tokenizer))
         longest = min(spec.data.max_length, self.run.longest + options.max_new_tokens)
-        size = self.ranks.from_main(lambda: _batch_size(model, longest, spec.resources))
+        size = self.ranks.from_main(lambda: _batch_size(model, longest, self.run))
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         mine, left = batches[self.ranks.index :: self.ranks.count], len(missing) / sum(map(len, prompts.values()))
         if runs.checkpoint_steps(self.output):
@@ -168,16 +166,19 @@ class TeacherData:
         partial.replace(self._arrow(side))
 
 
-def _batch_size(model: PreTrainedModel, longest: int, resources: Resources) -> int:
+def _batch_size(model: PreTrainedModel, longest: int, run: PreparedRun) -> int:
+    """What half of the free memory holds."""
+    config, resources = model.config.get_text_config(), run.spec.resources
     if model.device.type == "cpu":
-        return _CPU_BATCH
-    config = model.config.get_text_config()
+        largest, free = (
+            _CPU_BATCH,
+            (run.host_memory_mib << 20) // resources.gpus_per_node - model.get_memory_footprint(),
+        )
+    else:
+        largest, free = _LARGEST_BATCH, torch.cuda.mem_get_info(model.device)[0]
     # Keys and values for every block, and room for one block's work on the whole prompt.
     values = longest * (2 * config.num_hidden_layers * attention_heads(config).key_width + 16 * config.hidden_size)
-    limits = [_LARGEST_BATCH, torch.cuda.mem_get_info(model.device)[0] // (2 * values * model.dtype.itemsize)]
-    if resources.micro_batch_tokens != "auto":
-        limits.append(resources.micro_batch_tokens * _CACHED_PER_TRAINED_TOKEN // longest)
-    return max(1, min(limits))
+    return int(max(1, min(largest, free // (2 * values * model.dtype.itemsize))))
 
 
 def _recount(split: SplitReport, examples: Examples, report: DataReport) -> None:

@@ -1,20 +1,18 @@
-"""What a run would choose and need on a named GPU, for `tuneyard check`."""
+"""What a run would choose and need on a named GPU, or on a CPU, for `tuneyard check`."""
 
+import math
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.spec import DistillLoss, Spec
-from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_outline
-from tuneyard.trainer.modeling.source import settings_folder
-from tuneyard.trainer.preparation import PreparedRun, make_recipe, teacher_recipe
+from tuneyard.core.spec import Spec
+from tuneyard.trainer.preparation import PreparedRun, fitting_of
 from tuneyard.trainer.tuning.gpus import CARDS, Card, identify
-from tuneyard.trainer.tuning.memory import Job, estimate_memory
-from tuneyard.trainer.tuning.planning import describe_job, fits, plan_execution
-from tuneyard.trainer.tuning.size import size_of
-
-_GIB = 1 << 30
+from tuneyard.trainer.tuning.memory import GIB, Execution, Job, estimate_host_memory, estimate_memory
+from tuneyard.trainer.tuning.planning import departs_from, plan_execution
+from tuneyard.trainer.tuning.room import Room, need_of
 
 
 def find_card(name: str) -> str:
@@ -30,38 +28,46 @@ def precision_on(name: str, spec: Spec) -> str:
     return wanted if wanted != "auto" else "bf16" if card.bf16_teraflops else "fp32"
 
 
-def _job_without_weights(run: PreparedRun) -> Job:
-    def outline(recipe: Recipe) -> BuiltModel:
-        # Weights would say which of these rows train. The estimate assumes that all do.
-        tokens = sorted({*recipe.special_token_ids, *recipe.end_token_ids, *recipe.template_token_ids})
-        return build_outline(recipe, settings_folder(recipe.source), tokens)
-
-    recipe = make_recipe(run)
-    teachers = [outline(teacher_recipe(run)).model] if isinstance(run.spec.loss, DistillLoss) else []
-    return describe_job(run, size_of(outline(recipe), *teachers, four_bit=recipe.has_four_bit_base))
-
-
-def forecast(run: PreparedRun, name: str) -> list[str]:
-    """Lines for a person to read."""
-    card, job = CARDS[name], _job_without_weights(run)
-    gpu_bytes = card.memory_mib << 20
-    plan = plan_execution(run.spec.resources, job, gpu_bytes)
-    memory = estimate_memory(plan, job)
-    parts = ", ".join(f"{part} {size / _GIB:.1f}" for part, size in memory._asdict().items())
-    lines = [
-        f"On {job.ranks} x {name}, in {run.spec.training.precision}: {plan}.",
-        f"Estimated peak memory: {sum(memory) / _GIB:.1f} of {gpu_bytes / _GIB:.1f} GiB a GPU ({parts}).",
-    ]
-    if plan.offload != "none":
-        state = 4 * (2 + job.moments) * job.size.trainable
-        lines.append(f"Offloading is slow, and takes about {state / _GIB:.0f} GiB of host memory over all ranks.")
-    if not fits(plan, job, gpu_bytes):
+def forecast(run: PreparedRun, name: str | None, host_gib: float | None) -> list[str]:
+    """Lines for a person to read. If no plan fits, it raises the error that the job would get."""
+    fitting, card = fitting_of(run), None if name is None else CARDS[name]
+    room = Room(None if card is None else card.memory_mib << 20, math.inf if host_gib is None else host_gib * GIB)
+    if not fitting.might_fit(name, room):
+        raise fitting.refusal(name, room)
+    job = fitting.job_on(name)
+    plan = plan_execution(run.spec.resources, job, room)
+    precision = run.spec.training.precision.replace("auto", "fp32")
+    lines = [f"On {job.ranks} x {name or 'CPU'}, in {precision}: {plan}.", *_estimates(plan, job, room)]
+    if departs_from(run.spec.resources, plan):
+        lines.append("The spec's own resources are so unlikely to fit that the job would start with these instead.")
+    if not room.fits(plan, job):
         lines.append(
-            "That is unlikely to fit. Leave the resources on auto, or use more or larger GPUs, a lower "
+            "That is unlikely to fit, but the job would try. Leave the resources on auto, or use more memory, a lower "
             "data.max_length, or LoRA with adapter.base_bits: 4."
         )
-    if card.bf16_teraflops and run.spec.training.precision == "bf16":
+    if card is not None and card.bf16_teraflops and precision == "bf16":
         lines.append(f"At the GPU's rated speed, which no run reaches, the steps would take {_floor(run, job, card)}.")
+    return lines
+
+
+def _estimates(plan: Execution, job: Job, room: Room) -> list[str]:
+    def listed(parts: dict[str, float]) -> str:
+        return ", ".join(f"{part} {size / GIB:.1f}" for part, size in parts.items())
+
+    def out_of(limit: float) -> str:
+        return f" of {limit / GIB:.1f}" if math.isfinite(limit) else ""
+
+    # What checkpoints borrow is no need of the run's.
+    lean = replace(plan, staging_bytes=0)
+    memory, host = estimate_memory(lean, job), estimate_host_memory(lean, job)
+    lines = [
+        f"Estimated peak memory: {memory.peak / GIB:.1f}{out_of(room.gpu or math.inf)} GiB a "
+        f"{'GPU' if room.on_gpu else 'rank'} ({listed(memory._asdict())}).",
+        f"Estimated host memory: {need_of(lean, job).host / GIB:.1f}{out_of(room.host)} GiB a node "
+        f"({listed(host._asdict())}).",
+    ]
+    if plan.offload != "none":
+        lines.append("Offloading is slow." + " Give --host-memory to see if it fits." * math.isinf(room.host))
     return lines
 
 

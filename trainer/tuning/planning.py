@@ -1,22 +1,32 @@
 """What the `auto` resources mean for a model on some hardware. None of these choices changes the result."""
 
+from __future__ import annotations
+
 import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tuneyard.core.spec import Resources
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.optimizers import MOMENTS
-from tuneyard.trainer.preparation import PreparedRun
-from tuneyard.trainer.tuning.memory import Execution, Job, Offload, estimate_memory
+from tuneyard.trainer.tuning.memory import Execution, Job, Offload
+from tuneyard.trainer.tuning.room import Room
 from tuneyard.trainer.tuning.size import ModelSize
+
+if TYPE_CHECKING:
+    from tuneyard.trainer.preparation import PreparedRun
+
+# The resources that decide how much memory a run takes.
+ADJUSTABLE = ("micro_batch_tokens", "gradient_checkpointing", "zero_stage", "offload")
+# Most examples are longer than this, and run alone.
+FEWEST_TOKENS = 256
 
 _CPU_TOKENS = 1024
 # Each pass costs a fixed time as well. Below the last of these, that outweighs recomputing the blocks.
 _GPU_TOKENS = (65_536, 49_152, 32_768, 24_576, 16_384, 12_288, 8_192, 6_144, 4_096)
 _EVALUATION_TOKENS = 4096
-# The rest is for the allocator's slack, NCCL's buffers and the estimate's error.
-_USABLE_SHARE = 0.85
 _SAMPLED_STEPS = 4
 # Sharing copies queries, keys and values once more, which a smaller saving may not repay.
 _WORTH_SHARING = 0.05
@@ -33,11 +43,21 @@ def evaluation_capacity(wanted: Resources, on_gpu: bool) -> int:
     return _EVALUATION_TOKENS if on_gpu else _CPU_TOKENS
 
 
-def describe_job(run: PreparedRun, size: ModelSize) -> Job:
-    training, ranks = run.spec.training, run.spec.resources.ranks
-    longest_step = int(np.sort(run.data.train.lengths)[-training.batch_size :].sum())
-    share = min(longest_step, math.ceil(longest_step / ranks) + run.longest)
-    return Job(size, ranks, len(MOMENTS[training.optimizer]), run.longest, share)
+def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None = None) -> Job:
+    """With `resources`, as it would be on their ranks and nodes."""
+    spec, lengths = run.spec, run.data.train.lengths
+    resources, longest = resources or spec.resources, int(lengths.max())
+    longest_step = int(np.sort(lengths)[-spec.training.batch_size :].sum())
+    return Job(
+        size,
+        resources.ranks,
+        len(MOMENTS[spec.training.optimizer]),
+        longest,
+        share_tokens=min(longest_step, math.ceil(longest_step / resources.ranks) + longest),
+        nodes=resources.nodes,
+        trains=run.plan.total_steps > 0,
+        needs_whole_model=bool(spec.compression or (spec.data.from_teacher and not spec.teacher_options)),
+    )
 
 
 def should_share_prefixes(run: PreparedRun, plan: Execution) -> bool:
@@ -53,23 +73,39 @@ def should_share_prefixes(run: PreparedRun, plan: Execution) -> bool:
     return bool(computed <= (1 - _WORTH_SHARING) * given)
 
 
-def fits(plan: Execution, job: Job, gpu_bytes: int) -> bool:
-    return sum(estimate_memory(plan, job)) <= _USABLE_SHARE * gpu_bytes
+def on_auto(wanted: Resources) -> Resources:
+    return wanted.model_copy(update=dict.fromkeys(ADJUSTABLE, "auto"))
 
 
-def plan_execution(wanted: Resources, job: Job, gpu_bytes: int | None) -> Execution:
-    """The fastest settings that should fit, or else the smallest. `gpu_bytes` is None on a CPU."""
-    plans = _fastest_first(wanted, job, on_gpu=gpu_bytes is not None)
-    if gpu_bytes is None:
-        return plans[0]
-    smallest = min(plans, key=lambda plan: sum(estimate_memory(plan, job)))
-    return next((plan for plan in plans if fits(plan, job, gpu_bytes)), smallest)
+def plan_execution(wanted: Resources, job: Job, room: Room) -> Execution:
+    """The fastest settings that should fit, or else those that are least over.
+
+    What the spec set is given up only where it clearly cannot fit and something else might, as a restart would do.
+    """
+    as_asked = all_plans(wanted, job, on_gpu=room.on_gpu)
+    plans = (
+        [plan for plan in as_asked if room.might_fit(plan, job)]
+        or [plan for plan in all_plans(on_auto(wanted), job, on_gpu=room.on_gpu) if room.might_fit(plan, job)]
+        # Less of the GPU is free than the machine has. Running out there is safer than running out on the host.
+        or [plan for plan in as_asked if replace(room, gpu=room.gpu and math.inf).might_fit(plan, job)]
+        or as_asked
+    )
+    return room.with_staging(min(plans, key=lambda plan: room.excess(plan, job)), job)
 
 
-def _fastest_first(wanted: Resources, job: Job, *, on_gpu: bool) -> list[Execution]:
+def departs_from(wanted: Resources, plan: Execution) -> bool:
+    offload = {True: "optimizer", False: "none"}.get(wanted.offload, wanted.offload)  # type: ignore[call-overload]
+    asked = {key: getattr(wanted, key) for key in ADJUSTABLE} | {"offload": offload}
+    if wanted.gradient_checkpointing is True:  # A model may have none.
+        del asked["gradient_checkpointing"]
+    return any(value not in ("auto", getattr(plan, key)) for key, value in asked.items())
+
+
+def all_plans(wanted: Resources, job: Job, *, on_gpu: bool) -> list[Execution]:
+    """Fastest first."""
     # With one rank there is nothing to partition, and stage 1 copies gradients once a step, not once a pass.
     stages = [wanted.zero_stage] if wanted.zero_stage != "auto" else [2, 3] if job.ranks > 1 else [1, 2, 3]
-    offloads: list[Offload] = ["none", "optimizer", "all"]
+    offloads: list[Offload] = ["none", "optimizer", "all"] if on_gpu else ["none"]
     if isinstance(wanted.offload, bool):
         offloads = ["optimizer" if wanted.offload else "none"]
     elif wanted.offload != "auto":
@@ -81,20 +117,27 @@ def _fastest_first(wanted: Resources, job: Job, *, on_gpu: bool) -> list[Executi
     # DeepSpeed's default would give an adapter of a few megabytes a gigabyte.
     bucket = min(1 << job.size.trainable.bit_length(), 1 << (28 if on_gpu else 24))
     return [
-        Execution(stage, offload, recompute, tokens, compiled, head_chunk(on_gpu), bucket)
+        Execution(stage, offload, recompute, tokens, compiled, head_chunk(on_gpu), bucket, on_gpu, pinned)
+        for capacities in _capacities(wanted, job, on_gpu)
         for offload in offloads
+        for pinned in ([True, False] if on_gpu and offload != "none" else [False])
         for recompute in recomputing
         for stage in stages
-        for tokens in _capacities(wanted, job, on_gpu)
+        for tokens in capacities
         if offload != "all" or stage == 3
     ]
 
 
-def _capacities(wanted: Resources, job: Job, on_gpu: bool) -> list[int]:
+def _capacities(wanted: Resources, job: Job, on_gpu: bool) -> list[list[int]]:
+    """The usual sizes, and those of last resort."""
     if wanted.micro_batch_tokens != "auto":
-        return [wanted.micro_batch_tokens]
+        return [[wanted.micro_batch_tokens]]
     if not on_gpu:
-        return [_CPU_TOKENS]
+        return [_halving(_CPU_TOKENS)]
     # One that no pass would fill would leave nothing to shrink after running out of memory.
     enough = min((tokens for tokens in _GPU_TOKENS if tokens >= job.share_tokens), default=_GPU_TOKENS[0])
-    return [tokens for tokens in _GPU_TOKENS if tokens <= enough]
+    return [[tokens for tokens in _GPU_TOKENS if tokens <= enough], _halving(_GPU_TOKENS[-1] // 2)]
+
+
+def _halving(tokens: int) -> list[int]:
+    return [tokens, *_halving(tokens // 2)] if tokens >= 2 * FEWEST_TOKENS else [tokens]

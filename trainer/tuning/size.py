@@ -1,10 +1,9 @@
 """What a model's memory and arithmetic depend on. A model without weights gives the same figures."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
@@ -16,7 +15,8 @@ from tuneyard.trainer.modeling.forward import blocks
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int
-    trainable: int
+    trained: tuple[int, ...]  # Each trained tensor's size, in the model's order.
+    frozen: tuple[int, ...]  # The others', without those in 4 bits.
     layers: int
     width: int
     mlp_width: int  # Of the experts that one token goes to, together.
@@ -30,6 +30,19 @@ class ModelSize:
     four_bit: int = 0  # Of the parameters.
     rounded: int = 0  # Those of quantized layers, which have a rounded copy.
     teacher: "ModelSize | None" = None
+
+    @cached_property
+    def trainable(self) -> int:
+        return sum(self.trained)
+
+    @cached_property
+    def in_small_tensors(self) -> int:
+        """Stage 3 gathers these at the end of each step, by DeepSpeed's default."""
+        return sum(values for values in self.trained + self.frozen if values <= 100_000)
+
+    def with_values_of(self, bytes_per_value: int) -> "ModelSize":
+        teacher = self.teacher and self.teacher.with_values_of(bytes_per_value)
+        return replace(self, bytes_per_value=bytes_per_value, teacher=teacher)
 
     def operations(self, tokens: float, targets: float, pairs: float) -> float:
         """The multiplications and additions that training needs, with nothing recomputed.
@@ -49,15 +62,17 @@ class ModelSize:
 def size_of(built: BuiltModel, teacher: PreTrainedModel | None = None, *, four_bit: bool) -> ModelSize:
     """Ask before the weights are packed or partitioned."""
     model = built.model
+    packed = {layer.weight for layer in built.base_layers().values()} if four_bit else set()
     return _size(
         model,
-        four_bit=sum(layer.weight.numel() for layer in built.base_layers().values()) if four_bit else 0,
+        frozen=tuple(each.numel() for each in model.parameters() if not each.requires_grad and each not in packed),
+        four_bit=sum(each.numel() for each in packed),
         rounded=sum(each.layer.weight.numel() for each in model.modules() if isinstance(each, QuantizedLayer)),
         teacher=None if teacher is None else _size(teacher),
     )
 
 
-def _size(model: PreTrainedModel, **others: Any) -> ModelSize:
+def _size(model: PreTrainedModel, frozen: tuple[int, ...] = (), **others: Any) -> ModelSize:
     config = model.config.get_text_config()
     text_blocks = blocks(model.get_decoder())
     experts = _setting(config, "num_local_experts", "num_experts", "n_routed_experts") or 1
@@ -74,8 +89,9 @@ def _size(model: PreTrainedModel, **others: Any) -> ModelSize:
         return round(sum(counted))
 
     return ModelSize(
-        parameters=_count(list(model.parameters())),
-        trainable=_count([each for each in model.parameters() if each.requires_grad]),
+        parameters=sum(each.numel() for each in model.parameters()),
+        trained=tuple(each.numel() for each in model.parameters() if each.requires_grad),
+        frozen=frozen,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         mlp_width=mlp * chosen,
@@ -89,10 +105,6 @@ def _size(model: PreTrainedModel, **others: Any) -> ModelSize:
         can_recompute=model.supports_gradient_checkpointing,
         **others,
     )
-
-
-def _count(parameters: Sequence[torch.Tensor]) -> int:
-    return sum(parameter.numel() for parameter in parameters)
 
 
 def _setting(config: Any, *names: str) -> int | None:

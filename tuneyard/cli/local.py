@@ -1,5 +1,6 @@
 """The commands that need no service."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -80,8 +81,16 @@ def _complete_gpu(_context: click.Context, _option: click.Parameter, begun: str)
     shell_complete=_complete_gpu,
     help="Also estimate the memory on this GPU, such as H100 or RTX-4090, and show what `auto` would choose.",
 )
-def check(spec_path: Path, overrides: tuple[str, ...], gpu: str | None) -> None:
+@click.option(
+    "--host-memory",
+    metavar="GIB",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    help="A node's host memory, to plan within. Without --gpu, the plan is for a CPU. If no plan fits, it is an error.",
+)
+def check(spec_path: Path, overrides: tuple[str, ...], gpu: str | None, host_memory: float | None) -> None:
     """Show what a spec would train on. It needs no GPU and loads no weights."""
+    if host_memory is not None and math.isnan(host_memory):
+        raise click.BadParameter("nan is not a number of GiB.", param_hint="--host-memory")
     require("worker")
     from tuneyard.cli.local_request import local_request
     from tuneyard.cli.spec_files import load_spec
@@ -90,7 +99,7 @@ def check(spec_path: Path, overrides: tuple[str, ...], gpu: str | None) -> None:
     with _importing_trainer():
         from tuneyard.trainer.check import check_run
 
-    check_run(request, gpu)
+    check_run(request, gpu, host_memory)
 
 
 @click.command()

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Self
 
 from tuneyard.core import runs
-from tuneyard.core.errors import ErrorCode, Failure
+from tuneyard.core.errors import ErrorCode, Failure, Shortage
 from tuneyard.core.hardware import oom_kills
-from tuneyard.core.runs import Advanced, Failed, Finished, Outcome, Phase, RunRequest, Stopped, Update
+from tuneyard.core.runs import Advanced, Failed, Finished, Outcome, Phase, Planned, RunRequest, Stopped, Update
 from tuneyard.core.settings import usable_cores
 from tuneyard.core.shrinking import with_remedy
 from tuneyard.core.warm_start import ForkedRank, ForkServer, NoWarmStartError
@@ -76,6 +76,7 @@ class RankGroup:
         self._kill_at: float | None = None
         self._killed = False
         self._phase = Phase.PREPARING
+        self._planned: Planned | None = None
         self._oom_kills = oom_kills()
         self._has_stalled = False
         self.watchdog = Watchdog(request.stall_seconds)
@@ -180,7 +181,9 @@ class RankGroup:
             for event in map(runs.RUN_EVENT.validate_json, lines):
                 if isinstance(event, Advanced):
                     self._phase = event.phase
-                if isinstance(event, Update):
+                if isinstance(event, Planned):
+                    self._planned = event
+                elif isinstance(event, Update):
                     updates.append(event)
                 else:
                     self._reported.append(event)
@@ -211,7 +214,7 @@ class RankGroup:
 
     def outcome(self) -> Outcome:
         """How the run ended. Ask once, when `running` is false."""
-        return with_remedy(self._outcome(), self._request, self._phase)
+        return with_remedy(self._outcome(), self._request, self._phase, self._planned)
 
     def _outcome(self) -> Outcome:
         failures = [event for event in self._reported if isinstance(event, Failed)]
@@ -234,9 +237,8 @@ class RankGroup:
         code, rank = self._first_death or (0, 0)
         if failures and code > 0:
             return self._failed(ErrorCode.TRAINER_CRASHED, failures[0].failure.message)
-        # On a GPU, the remedies for running out of memory would only take more of the host's.
-        if code == -signal.SIGKILL and self._request.device == "cpu" and oom_kills() > self._oom_kills:
-            return self._failed(ErrorCode.OUT_OF_MEMORY, "The kernel killed a rank for want of memory.")
+        if code == -signal.SIGKILL and oom_kills() > self._oom_kills:
+            return Failed(failure=Shortage(of_gpu=False).failure)
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
         message = f"Rank {self._first_rank + rank} {cause}.{advice} See {runs.LOG}."

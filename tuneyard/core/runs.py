@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from tuneyard.core.errors import Failure
+from tuneyard.core.errors import Failure, Work
 from tuneyard.core.hardware import Machine
 from tuneyard.core.redaction import Redactor
 from tuneyard.core.settings import DEFAULT_STALL_SECONDS, CacheSettings
@@ -216,6 +216,14 @@ class Warned(BaseModel):
     warning: JobWarning
 
 
+class Planned(BaseModel):
+    """What to start again with if memory runs out, by the work in hand. Only the launcher reads it."""
+
+    kind: Literal["planned"] = "planned"
+    used: Resources
+    smaller: dict[Work, Resources]
+
+
 class Finished(BaseModel):
     kind: Literal["finished"] = "finished"
     summary: Summary | None = None
@@ -246,4 +254,6 @@ class Failed(BaseModel):
 
 Update = Advanced | Checkpointed | Warned
 Outcome = Finished | Stopped | Failed
-RUN_EVENT: TypeAdapter[Update | Outcome] = TypeAdapter(Annotated[Update | Outcome, Field(discriminator="kind")])
+RUN_EVENT: TypeAdapter[Update | Planned | Outcome] = TypeAdapter(
+    Annotated[Update | Planned | Outcome, Field(discriminator="kind")]
+)

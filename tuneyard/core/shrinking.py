@@ -1,83 +1,67 @@
-"""Starting again smaller after running out of memory. None of these changes alters the result."""
+"""What follows running out of memory: a smaller start, if the trainer has named one that can help, or else advice."""
 
 import json
 from contextlib import suppress
-from typing import Any
 
-from tuneyard.core import runs
-from tuneyard.core.errors import ErrorCode, Failure
-from tuneyard.core.runs import Failed, Outcome, Phase, RunRequest, Stage
+from tuneyard.core.errors import ErrorCode, Failure, Shortage, Work
+from tuneyard.core.runs import Failed, Outcome, Phase, Planned, RunRequest, Stage
 from tuneyard.core.spec import Resources
 
-_KEYS = ("micro_batch_tokens", "gradient_checkpointing", "zero_stage", "offload")
-# Most examples are longer than this, and run alone.
-_FEWEST_TOKENS = 256
+_WORK_IN = {
+    Phase.PREPARING: Work.PREPARATION,
+    Phase.LOADING: Work.LOADING,
+    Phase.GENERATING: Work.GENERATION,
+    Phase.CALIBRATING: Work.CALIBRATION,
+    Phase.EVALUATING: Work.EVALUATION,
+    Phase.EXPORTING: Work.EXPORT,
+}
+_LESS_STATE = "Resume it with more or larger {devices}, or use LoRA or a smaller model."
+_ADVICE = {
+    Work.PREPARATION: "Free some memory, lower TUNEYARD_DATA_CORES, or use a larger machine.",
+    Work.GENERATION: "Each rank needs the whole teacher and one prompt's cache. Resume it with larger {devices}, or "
+    "use a smaller teacher, a lower data.from_teacher.max_new_tokens or a lower data.max_length.",
+    Work.CALIBRATION: "Each rank needs the whole original model and one example, so more ranks would not help. Resume "
+    "it with larger {devices}, or use a lower compression.calibration.max_length or a smaller model.",
+    Work.FORWARD_BACKWARD: "Resume it with more or larger {devices}, or use a lower data.max_length, LoRA or a smaller "
+    "model.",
+    Work.EVALUATION: "Resume it with larger {devices}, or use a lower data.max_length or a smaller model.",
+    Work.SAMPLING: "Resume it with larger {devices}, or use shorter evaluation.prompts or a lower "
+    "evaluation.sampling.max_new_tokens.",
+    Work.EXPORT: "The export needs one copy of the model. Free some memory or use a larger machine, and resume it.",
+}
+# Smaller micro-batches take nothing off the host, and offloading would only add to it.
+_OF_A_GPUS_HOST = (
+    "Raise the machine's or the container's memory, and resume it. If that is shared with other programs, set "
+    "TUNEYARD_HOST_MEMORY_GIB to Tuneyard's part, and plans will keep to it. With more GPUs or LoRA, less is offloaded."
+)
 
 
-def _smaller(used: Resources, fewest_tokens: int, *, on_gpu: bool) -> Resources | None:
-    """The next step down, cheapest in speed first. The four keys of `used` hold no `auto`."""
-    assert isinstance(used.micro_batch_tokens, int) and isinstance(used.zero_stage, int)  # noqa: PT018
-    change: dict[str, Any]
-    if used.micro_batch_tokens > fewest_tokens:
-        change = {"micro_batch_tokens": max(fewest_tokens, used.micro_batch_tokens // 4)}
-    elif not used.gradient_checkpointing:
-        change = {"gradient_checkpointing": True}
-    elif used.zero_stage < 3 and used.ranks > 1:
-        change = {"zero_stage": used.zero_stage + 1}
-    elif on_gpu and used.offload in ("none", False):
-        change = {"offload": "optimizer"}
-    elif on_gpu and used.offload != "all":
-        change = {"offload": "all", "zero_stage": 3}
-    else:
-        return None
-    return used.model_copy(update=change)
-
-
-def with_remedy(outcome: Outcome, request: RunRequest, phase: Phase) -> Outcome:
-    """Add to an out-of-memory failure in `phase` the resources to try next, or advice if there are none."""
-    if not isinstance(outcome, Failed) or outcome.failure.code is not ErrorCode.OUT_OF_MEMORY:
+def with_remedy(outcome: Outcome, request: RunRequest, phase: Phase, planned: Planned | None) -> Outcome:
+    """`planned` is what the ranks last said would help. Any outcome but a rank's shortage is left as it is."""
+    if not isinstance(outcome, Failed) or (shortage := Shortage.reported_in(outcome.failure)) is None:
         return outcome
-    on_gpu, resources, resolved = request.device == "cuda", None, _resolved_spec(request)
-    # The longest example is a pass of its own, so smaller ones would not lower a step's peak.
-    fewest_tokens = max(_FEWEST_TOKENS, (phase is Phase.TRAINING and resolved.get("longest_example")) or 0)
-    if request.stage is Stage.PREPARE or phase is Phase.EXPORTING:
-        message = f"The machine ran out of host memory while {phase}. Free some, or use a larger machine."
-    elif resources := _smaller(used := _used(request, resolved), fewest_tokens, on_gpu=on_gpu):
-        changes = (
-            f"{key} {json.dumps(new)}" for key in _KEYS if (new := getattr(resources, key)) != getattr(used, key)
-        )
-        message = f"The run ran out of memory, and starts again with {' and '.join(changes)}. The result is the same."
+    work, on_gpu = shortage.work or _work_in(request, phase), request.device == "cuda"
+    resources, cause = None, shortage._replace(work=work).failure.message
+    if work in (Work.PREPARATION, Work.EXPORT):
+        message = f"{cause} {_ADVICE[work]}"
+    elif on_gpu and not shortage.of_gpu:
+        message = f"{cause} {_OF_A_GPUS_HOST}"
+    elif planned is not None and (resources := planned.smaller.get(work)):
+        message = f"{cause} It starts again with {_changes(planned.used, resources)}. The result is the same."
     else:
-        message = (
-            "The run ran out of memory, and nothing is left to shrink. Resume it with more or larger "
-            f"{'GPUs' if on_gpu else 'machines'}, or use a lower data.max_length, LoRA or a smaller model."
-        )
+        advice = _ADVICE.get(work, _LESS_STATE).format(devices="GPUs" if on_gpu else "machines")
+        message = f"{cause} For that, nothing is left to shrink. {advice}"
     with suppress(OSError), (request.output / request.log).open("a", encoding="utf-8") as log:
         print(message, file=log)
     return Failed(failure=Failure(code=ErrorCode.OUT_OF_MEMORY, message=message), smaller=resources)
 
 
-def _resolved_spec(request: RunRequest) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(json.loads((request.output / runs.RESOLVED_SPEC).read_bytes()))
-    return {}
+def _work_in(request: RunRequest, phase: Phase) -> Work:
+    if request.stage is not Stage.TRAIN:
+        return Work.PREPARATION if request.stage is Stage.PREPARE else Work.EXPORT
+    # Only the first node hears of phases.
+    return Work.FORWARD_BACKWARD if request.node else _WORK_IN.get(phase, Work.FORWARD_BACKWARD)
 
 
-def _used(request: RunRequest, resolved: dict[str, Any]) -> Resources:
-    """What was asked for, with what the trainer chose for each `auto`, or would have tried first."""
-    wanted = request.spec.resources
-    first: dict[str, Any] = {
-        "micro_batch_tokens": 16_384 if request.device == "cuda" else 1024,
-        "gradient_checkpointing": False,
-        "zero_stage": 3 if wanted.offload == "all" else 1,
-        "offload": "none",
-    }
-    chosen = resolved["spec"]["resources"] if resolved else {}
-    used = {
-        key: next(value for value in (getattr(wanted, key), chosen.get(key, "auto"), first[key]) if value != "auto")
-        for key in _KEYS
-    }
-    # The file may be an earlier attempt's, whose choices don't go with what is asked for now.
-    if used["offload"] == "all" and used["zero_stage"] != 3:
-        used |= {"zero_stage": 3} if wanted.zero_stage == "auto" else {"offload": "optimizer"}
-    return wanted.model_copy(update=used)
+def _changes(before: Resources, after: Resources) -> str:
+    return " and ".join(f"{key} {json.dumps(value)}" for key, value in after if value != getattr(before, key))
