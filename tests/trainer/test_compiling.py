@@ -1,4 +1,7 @@
-"""What a GPU would compile, traced on tensors without data: no graph may break, and no length may need a new one."""
+"""What a GPU would compile, on tensors without data: no graph may break, and no length may need a new one.
+
+Reading such a tensor raises, so these also show that nothing in a micro-batch waits for the device.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -7,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.models import make_model
-from tuneyard.core.spec import CrossEntropyLoss, GemLoss, Lora
+from tests.support.imagined_gpu import imagined_gpu
+from tuneyard.core.spec import CrossEntropyLoss, DistillLoss, GemLoss, Lora
 from tuneyard.trainer.batching.micro_batch import collate, collate_shared
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.data import Example
@@ -18,60 +22,90 @@ from tuneyard.trainer.losses.head import ChunkedHead, LogitTransform
 from tuneyard.trainer.modeling import attention, kernels
 from tuneyard.trainer.modeling.adapter import add_lora, linear_layers
 from tuneyard.trainer.modeling.building import BuiltModel
-from tuneyard.trainer.modeling.compiling import compile_blocks
-from tuneyard.trainer.modeling.forward import blocks, model_inputs
+from tuneyard.trainer.modeling.forward import ForwardPath, TrainingModule
 from tuneyard.trainer.modeling.four_bit import pack_base
 from tuneyard.trainer.modeling.fp8 import use_fp8
+from tuneyard.trainer.ranks import Ranks
+from tuneyard.trainer.totals import Totals
 
 pytestmark = pytest.mark.slow
 
 META = torch.device("meta")
+# Inductor's choices go by size, so these are an 8B model's.
+WIDTH, VOCABULARY = 4096, 128_256
+# Left alone, it would make one graph for under 1,280 tokens, one for under 8,192 and one for more.
+MICRO_BATCHES = ([2000, 2000], [300], [9000, 7000, 300], [], [128], [30_000, 30_000])
 
 
 @pytest.fixture
-def graphs(monkeypatch, backend):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+def graphs():
     torch._dynamo.reset()
     counters.clear()
     return lambda: counters["stats"]["unique_graphs"]
 
 
-def gpu_model(options):
-    model = make_model("llama").to(META, torch.bfloat16).train()
+def gpu_module(options):
+    shape = {"hidden_size": WIDTH, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    family = "qwen3" if "qwen3" in options else "llama"
+    config = AutoConfig.for_model(family, num_hidden_layers=3, vocab_size=VOCABULARY, **shape)
+    with META:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.set_attn_implementation(attention.register("torch", kernels.torch_kernel))
     built = BuiltModel(model, None, False, compression_method(None), list(linear_layers(model)), [])
-    if "qlora" in options:
+    if "lora" in options:
         add_lora(model, Lora(), [])
+    if "qlora" in options:
         pack_base(built, META)
     if "fp8" in options:
         use_fp8(built, META, packed=True)
     if "checkpointing" in options:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    compile_blocks(blocks(model))
-    return model
+    path = ForwardPath("torch", packed=True, chunked_head=True, trims_last_block="trimmed" in options)
+    return TrainingModule(model, path, build_loss(CrossEntropyLoss()), 4096, compiled=True).train()
+
+
+def graphs_after_each_micro_batch(options, graphs):
+    module, totals = gpu_module(options), Totals(Ranks(0, 1, META))
+    gather = collate_shared if "shared" in options else partial(collate, packed=True)
+    for lengths in MICRO_BATCHES:
+        ids = [np.arange(length) + index * (np.arange(length) > 20) for index, length in enumerate(lengths)]
+        examples = [Example(each, np.where(each > len(each) // 3, each, -100)) for each in ids]
+        batch = gather(examples, [1] * len(lengths), multiple=128)
+        batch = replace(batch, **{name: each.to(META) for name, each in vars(batch).items() if torch.is_tensor(each)})
+        output = module(batch)
+        output.loss.backward()
+        totals.add(batch, output)
+        yield graphs()
+
+
+def test_inductor_takes_one_graph_for_the_blocks_one_for_the_trimmed_last_and_one_for_the_head(graphs):
+    with imagined_gpu():
+        assert set(graphs_after_each_micro_batch("trimmed", graphs)) == {3}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", ["qwen3 shared fp8", "qlora"])
+def test_inductor_takes_no_more_graphs_with_the_other_fast_paths(graphs, options):
+    with imagined_gpu():
+        assert set(graphs_after_each_micro_batch(options, graphs)) == {2}
 
 
 # A traced backward pass that recomputes attention would ask the device for its random state.
-@pytest.mark.parametrize(
-    ("options", "backend"), [("", "aot_eager"), ("shared fp8", "aot_eager"), ("qlora checkpointing", "eager")]
-)
-def test_all_blocks_and_lengths_share_one_graph(graphs, options):
-    model = gpu_model(options)
-    gather = collate_shared if "shared" in options else partial(collate, packed=True)
-    for lengths in ([50, 70], [200, 40, 30], [300, 11, 12, 13, 99], [128], []):
-        examples = [Example(*[np.arange(length) % (5 + length)] * 2) for length in lengths]
-        batch = gather(examples, [1] * len(lengths), multiple=128)
-        moved = {name: value.to(META) for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
-        model.base_model(**model_inputs(replace(batch, **moved)))[0].sum().backward()
-    assert graphs() == 1
+@pytest.mark.parametrize("options", ["shared fp8", "qlora checkpointing"])
+def test_the_other_fast_paths_are_traced_whole_and_once(monkeypatch, graphs, options):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    assert set(graphs_after_each_micro_batch(options, graphs)) == {2}
 
 
-@pytest.mark.parametrize("backend", ["aot_eager"])
-@pytest.mark.parametrize("loss", [CrossEntropyLoss(), GemLoss()], ids=["cross-entropy", "gem"])
-def test_the_head_takes_one_graph_for_any_number_of_targets(graphs, loss):
-    head = ChunkedHead(build_loss(loss), LogitTransform(), 64, compiled=True)
-    weight = torch.empty(96, 16, dtype=torch.bfloat16, device=META, requires_grad=True)
-    for count in (40, 65, 96, 200, 2):
-        hidden, targets = weight.new_empty(count, 16), torch.empty(count, dtype=torch.int64, device=META)
-        head(hidden, weight, None, targets, weight.new_empty(count, dtype=torch.float64), False)[0].backward()
+@pytest.mark.parametrize("loss", [GemLoss(), DistillLoss(gamma=0.5)], ids=lambda loss: loss.type)
+def test_inductor_takes_one_graph_for_the_head_with_any_number_of_targets(graphs, loss):
+    weight = torch.empty(VOCABULARY, WIDTH, dtype=torch.bfloat16, device=META, requires_grad=True)
+    with imagined_gpu():
+        head = ChunkedHead(build_loss(loss), LogitTransform(), 4096, compiled=True)
+        for count in (3000, 2, 65, 4096, 20_000):
+            hidden, targets = weight.new_empty(count, WIDTH), torch.empty(count, dtype=torch.int64, device=META)
+            teacher = weight.new_empty(count, VOCABULARY).__getitem__ if loss.type == "distill" else None
+            head(hidden, weight, None, targets, weight.new_empty(count, dtype=torch.float64), True, teacher)[
+                0
+            ].backward()
     assert graphs() == 1

@@ -132,7 +132,7 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, options: Options, g
 def plain_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
     lengths = packing.lengths.tolist()
     examples = zip(*(part.transpose(0, 1)[None].split(lengths, dim=2) for part in (query, key, value)), strict=True)
-    return torch.cat([_attend_rows(q, k, v, options)[0].transpose(0, 1) for q, k, v in examples])
+    return torch.cat([_attend_rows(q, k, v, options).squeeze(0).transpose(0, 1) for q, k, v in examples])
 
 
 def _rows(tokens: Tensor, indices: Tensor) -> Tensor:
@@ -163,7 +163,8 @@ def register(name: str, kernel: Kernel) -> str:
         options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap)
         if packing is None:
             return _attend_padded(query, key, value, options).transpose(1, 2).contiguous(), None
-        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+        # Not `[0]`, whose gradient is copied into zeros.
+        query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
         if packing.places is None or packing.distinct is None:
             return kernel(query, key, value, packing, options)[None], None
         query, key, value = (_rows(part, packing.places) for part in (query, key, value))

@@ -37,5 +37,5 @@ class TargetsOnly:
 
     def _forward(self, hidden: Tensor) -> Tensor:
         tokens = hidden.flatten(0, 1)
-        computed: Tensor = type(self._mlp).forward(self._mlp, tokens.index_select(0, self.positions)[None])[0]
-        return computed.new_zeros(tokens.shape).index_copy(0, self.positions, computed).view_as(hidden)
+        computed: Tensor = type(self._mlp).forward(self._mlp, tokens.index_select(0, self.positions)[None])
+        return computed.new_zeros(tokens.shape).index_copy(0, self.positions, computed.squeeze(0)).view_as(hidden)
