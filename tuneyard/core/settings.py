@@ -114,7 +114,7 @@ class Settings(FromEnvironment):
     stop_grace_seconds: float = Field(default=120, ge=0)
     stall_seconds: float = Field(default=DEFAULT_STALL_SECONDS, ge=2)
     device: Device = "auto"
-    host_memory_gib: float | None = Field(default=None, gt=0, le=1e9)
+    host_memory_gib: float | None = Field(default=None, ge=0.001, le=1e9)
     cpu_slots: int = Field(default=2, ge=0)
     warm_start: bool = True
     pool: Pool = DEFAULT_POOL
