@@ -13,7 +13,9 @@ import pytest
 from tests.support.servers import wait_until
 from tuneyard.core.diagnosis import PREREQUISITES, SHORT_CHECKS, Check
 from tuneyard.core.examining import examine
-from tuneyard.worker.self_test import first_fault
+from tuneyard.core.hardware import Gpu
+from tuneyard.core.settings import Settings
+from tuneyard.worker.self_test import find_gpu_fault, first_fault
 
 _RANK = """
 import json, os, pathlib, subprocess, sys, tempfile, time
@@ -103,3 +105,13 @@ def test_an_optional_check_that_uses_up_the_time_sets_no_worker_aside(play):
     results = play(SHORT_CHECKS, {"attention: flash_attn": "hang"}, seconds=5)
     assert "no answer" in results["compiler"].detail
     assert first_fault(results.values()) is None
+
+
+@pytest.mark.slow
+def test_a_gpu_that_torch_cannot_use_sets_its_worker_aside():
+    aside = find_gpu_fault([Gpu(id="GPU-none", model="NVIDIA H100", memory_mib=None)], Settings())
+    assert (aside.code, "device: cuda:0: " in aside.message, "of torch" in aside.message) == (
+        "self_test_failed",
+        True,
+        True,
+    )

@@ -1,16 +1,14 @@
 """Gathering what the compression report says, on the main rank, while the run still has its GPUs."""
 
 from dataclasses import replace
-from functools import partial
 
 from tuneyard.core import runs
-from tuneyard.core.runs import Phase, Scores
+from tuneyard.core.runs import Scores
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.report import Assessment, ScoredOn
-from tuneyard.trainer.evaluation import evaluate_model
 from tuneyard.trainer.export.handover import handover_shelf, scores_at
 from tuneyard.trainer.export.writing import load_model, release_memory
-from tuneyard.trainer.groundwork import Groundwork, scored_examples
+from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.modeling.building import DTYPES
 from tuneyard.trainer.modeling.four_bit import round_base
 from tuneyard.trainer.preparation import PreparedRun
@@ -59,6 +57,5 @@ def _score_once(run: PreparedRun, groundwork: Groundwork, step: int) -> Scores:
         built = load_model(groundwork.recipe, checkpoint, groundwork.calibration, groundwork.cache)
         round_base(built, groundwork.recipe)
         alone = replace(groundwork.ranks, index=0, count=1)
-        progress = partial(groundwork.progress, Phase.EVALUATING)
-        shelf.put_note(name, evaluate_model(built.model, scored_examples(run), run.spec, alone, progress).model_dump())
+        shelf.put_note(name, groundwork.score(run, built.model, alone).model_dump())
     return Scores.model_validate(shelf.get_note(name))

@@ -44,7 +44,7 @@ class Bench:
 
     @classmethod
     def on(cls, device_type: str, scratch: Path) -> Self:
-        device = torch.device(device_type, int(os.environ["LOCAL_RANK"]) if device_type == "cuda" else None)
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if device_type == "cuda" else torch.device("cpu")
         return cls(device, torch.bfloat16 if has_bf16(device) else torch.float32, scratch)
 
     @cached_property

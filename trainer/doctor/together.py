@@ -90,15 +90,17 @@ class _Trainer:
     def __init__(
         self, bench: Bench, built: BuiltModel, examples: Sequence[Example], stage: int, offload: Offload = "none"
     ) -> None:
-        ranks, path = bench.ranks, bench.install_path(built.model)
+        ranks, path, on_gpu = bench.ranks, bench.install_path(built.model), bench.device.type == "cuda"
         execution = Execution(
             zero_stage=stage,
             offload=offload,
             gradient_checkpointing=False,
             micro_batch_tokens=sum(len(example.input_ids) for example in examples),
             compile=bench.compiles,
-            head_chunk=head_chunk(bench.device.type == "cuda"),
+            head_chunk=head_chunk(on_gpu),
             bucket=min(1 << built.model.num_parameters().bit_length(), 1 << 26),
+            on_gpu=on_gpu,
+            pinned=on_gpu and offload != "none",
         )
         place(built.model, ranks, to_partition=stage == 3)
         loss = build_loss(CrossEntropyLoss())
@@ -172,6 +174,6 @@ def speed(bench: Bench) -> Finding:
     rate = len(examples) * _EXAMPLE_TOKENS / sorted(seconds[1:])[_TIMED_ROUNDS // 2]
     how = f"{str(bench.dtype).removeprefix('torch.')}, {'compiled' if bench.compiles else 'not compiled'}"
     detail = (
-        f"{rate:,.0f} tokens/s on {ranks.count} x {bench.device.type}, for {parameters / 1e6:.0f}M parameters, {how}"
+        f"{rate:,.0f} tokens/s on {ranks.count} x {bench.device.type}, for {parameters / 1e6:.3g}M parameters, {how}"
     )
     return Finding(verdict=Verdict.OK, detail=detail)

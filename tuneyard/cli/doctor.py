@@ -7,7 +7,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 import click
@@ -45,14 +45,13 @@ def doctor(short: bool, as_json: bool) -> None:
     for name, text in () if as_json else facts.items():
         click.echo(f"{name:12}{printable(text)}")
     click.echo(err=as_json)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it clears up.
-    try:
-        with closing(_results(settings, gpus, missing, short=short)) as found:
-            for result in found:
-                _print_result(result, err=as_json)
-                results.append(result)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with ExitStack() as cleanup:
+        for number in (signal.SIGTERM, signal.SIGHUP):  # So that it clears up after these too.
+            previous = signal.signal(number, lambda received, _: sys.exit(128 + received))
+            cleanup.callback(signal.signal, number, previous)
+        for result in cleanup.enter_context(closing(_results(settings, gpus, missing, short=short))):
+            _print_result(result, err=as_json)
+            results.append(result)
     counts = Counter(result.verdict.value for result in results)
     if as_json:
         print_json({"passed": not counts["failed"], "machine": facts, "results": results})
