@@ -30,15 +30,25 @@ def read_steps(output: Path) -> Rows:
     return [row for row in read_rows(output / "metrics.jsonl") if row["kind"] == "train"]
 
 
-def kill_family(process_id: int) -> None:
-    """Returns once they have given their memory back."""
+def _descendants(process_id: int) -> list[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(process_id)
-        children = parent.children(recursive=True)
-        for process in (parent, *children):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(children, timeout=3)
+        return psutil.Process(process_id).children(recursive=True)
+    return []
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    """Returns once they have given their memory back."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)
+
+
+def kill_family(child_id: int) -> None:
+    """The child itself is left for its owner to wait for."""
+    descendants = _descendants(child_id)
+    os.kill(child_id, signal.SIGKILL)
+    _kill(descendants)
 
 
 @contextmanager
@@ -54,17 +64,25 @@ def started(arguments: list[object], output: Any, **variables: str) -> Iterator[
                 kill_family(process.pid)
 
 
-def apart(function: Callable[..., None], *arguments: Any) -> None:
-    """In a process of its own, which gives its memory back before anything is measured."""
+@contextmanager
+def alongside(function: Callable[..., None], *arguments: Any) -> Iterator[None]:
+    """In a process of its own, which is waited for at the end."""
     process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
     process.start()
     try:
+        yield
         process.join()
     finally:
         if process.is_alive():
             kill_family(process.pid)
     if process.exitcode:
         raise TrainerError(f"{function.__name__} ended with status {process.exitcode}. Its error is printed above.")
+
+
+def apart(function: Callable[..., None], *arguments: Any) -> None:
+    """Its process gives its memory back before anything is measured."""
+    with alongside(function, *arguments):
+        pass
 
 
 def run_trainer(
@@ -82,9 +100,11 @@ def run_trainer(
             watch(process.pid)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
+        descendants = _descendants(process.pid)
         for number in (signal.SIGTERM, signal.SIGINT):  # A second signal ends `tuneyard train` at once.
             process.send_signal(number)
         process.wait()
+        _kill(descendants)  # A peer's data loaders would hold its GPU memory for some seconds more.
     if process.returncode and len(read_steps(output)) < enough:
         raise TrainerError(f"{arguments[0]} failed:\n{log.read_text()[-4000:]}")
     return read_steps(output)

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from benchmarks.bench import versions
@@ -65,8 +65,8 @@ def run_stage(kit: Kit, number: int, items: list[Item], seconds: float) -> None:
             continue
         limit = left if item is items[-1] else min(left, item.share * seconds)
         try:
-            with time_limit(limit):
-                for finding in item.find(kit):
+            with time_limit(limit), closing(item.find(kit)) as findings:
+                for finding in findings:
                     add(item, finding)
         except OutOfTime:
             unfinished.append(item.name)
@@ -91,7 +91,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, default=ROOT / "runs/gpu-kit-work", help="for models and caches")
     parser.add_argument("--minutes", type=float, default=_MINUTES, help="the time limit of each stage")
     parser.add_argument("--again", action="store_true", help="measure anew what was measured before on this code")
-    parser.add_argument("--no-compile", action="store_true", help="leave the compiler out, for a quick rehearsal")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="in every run, or in none")
     parser.add_argument("--tokenizer", default=CHAT_MODEL, help="the real job's: a folder, or a model on the hub")
     parser.add_argument("--chats", type=Path, default=ROOT / "examples/demo/pirate.jsonl", help="the real job's")
     options = parser.parse_args()
@@ -128,7 +128,7 @@ def main() -> None:
         sys.exit(f"{error} To rehearse on the CPU, set CUDA_VISIBLE_DEVICES to an empty value.")
     report = Report(options.output.resolve())
     with forking(gpus) as forks:
-        kit = Kit(gpus, work, options.tokenizer, options.chats.resolve(), not options.no_compile, report, forks)
+        kit = Kit(gpus, work, options.tokenizer, options.chats.resolve(), options.compile, report, forks)
         if options.again:
             shutil.rmtree(kit.measured, ignore_errors=True)
         report.say(describe_machine(kit))

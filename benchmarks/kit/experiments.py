@@ -49,7 +49,7 @@ class Experiment:
         ranks = self.base.get("resources", {}).get("gpus_per_node", 1)
         if 0 < len(kit.gpus) < ranks:
             return f"{ranks} GPUs"
-        present = {"a GPU": bool(kit.gpus), "the compiler": kit.compiles}
+        present = {"a GPU": bool(kit.gpus), "the compiler": kit.may_compile}
         return next((need for need in self.needs if not (present[need] if need in present else find_spec(need))), None)
 
     def find(self, kit: Kit) -> Iterator[Finding]:
@@ -58,7 +58,10 @@ class Experiment:
             return
         # A trimmed last block takes a graph of its own, which each run would wait for.
         without = merged(_resources(trim_last_block=False), self.base)
-        bench, changes = kit.bench(self.workload), merged(without, self.changes)
+        bench, changes = (
+            kit.bench(self.workload, tries_compiler="the compiler" in self.needs),
+            merged(without, self.changes),
+        )
         if (base := bench.ours(without)) is None or (idea := bench.ours(changes)) is None:
             yield Finding(
                 "failed", f"{self.what}: the run {'with' if base else 'without'} it failed. {bench.last_error}"
@@ -139,4 +142,4 @@ EXPERIMENTS = {
         "A block's prefetch in ZeRO-3", _idea("zero:set_options", _PREFETCH), _resources(gpus_per_node=2, zero_stage=3)
     ),
 }
-ITEMS = [Item(name, experiment.find, share=0.3) for name, experiment in EXPERIMENTS.items()]
+ITEMS = [Item(name, experiment.find, share=0.4) for name, experiment in EXPERIMENTS.items()]

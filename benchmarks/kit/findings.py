@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,7 +42,7 @@ def largest_gap(actual: list[float], expected: list[float]) -> float:
 
 class Item(NamedTuple):
     name: str
-    find: Callable[[Any], Iterator[Finding]]  # From the `Kit`.
+    find: Callable[[Any], Generator[Finding]]  # From the `Kit`.
     share: float = 0.5  # The most of the stage's time that it gets, so that one that hangs leaves some for the others.
 
 

@@ -37,11 +37,11 @@ def pytest_collectreport(report: Any) -> None:
 def tests(kit: Kit) -> Iterator[Finding]:
     # Other files import the service's libraries, which the machine may lack.
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(r"mark\.gpu\b", path.read_text())]
-    workers = 1 if kit.is_rehearsal else max(1, min(8, usable_cores() // 2))
+    workers = max(2, min(8, usable_cores() // 2))
     options = ["-q", "-m", "gpu", "-p", __name__, "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     command = ["pytest", *options, "--tb=short", "-n", workers, "--basetemp", kit.work / "tests", *files]
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "TORCHINDUCTOR_CACHE_DIR": str(kit.work / "compiled")}
-    variables |= {"REHEARSE_GPU_TESTS": "1"} if kit.is_rehearsal else {}
+    variables |= {"REHEARSE_GPU_TESTS": "compiled" if kit.compile else "uncompiled"} if kit.is_rehearsal else {}
     statuses, others = [], []
     with started(command, subprocess.PIPE, **variables) as process:
         for line in process.stdout:

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.bench import digest
 from benchmarks.kit.findings import Finding, Item, check, largest_gap
 from benchmarks.kit.setting import Kit, write_once
-from benchmarks.processes import Rows, TrainerError, apart, kill_family, read_rows, read_steps, started
+from benchmarks.processes import Rows, TrainerError, alongside, apart, kill_family, read_rows, read_steps, started
 from benchmarks.workloads import tokenize, write_weights
 from tuneyard.core import runs
 
@@ -24,7 +24,7 @@ _NORM_STEPS = 4
 
 
 def _spec(kit: Kit) -> dict[str, Any]:
-    workload = kit.workload("135m")
+    workload = kit.workload("135m", tries_compiler=True)
     model = kit.work / f"model-{digest([workload.shape, workload.precision, kit.tokenizer])}"
     write_once(model, lambda folder: apart(_write_model, kit.tokenizer, workload.shape, folder, workload.on_gpu))
     batch_size, rate = (2, 3e-3) if kit.is_rehearsal else (8, 3e-4)
@@ -93,7 +93,7 @@ def _column(rows: Rows, name: str) -> list[float]:
 def _path_taken(kit: Kit, log: str) -> Finding:
     """From the last start, as a run whose fast path fails starts again without it."""
     path, resources = (re.findall(rf"{name}: .*", log)[-1] for name in ("Path", "Resources"))
-    is_fast = ("compiled blocks" in path) == kit.compiles and (kit.is_rehearsal or "plain attention" not in path)
+    is_fast = ("compiled blocks" in path) == kit.may_compile and (kit.is_rehearsal or "plain attention" not in path)
     return check(is_fast and ("x cuda" in resources) != kit.is_rehearsal, f"{path} {resources}")
 
 
@@ -136,13 +136,18 @@ def _job(kit: Kit, spec: dict[str, Any], output: Path) -> Iterator[Finding]:
 
 
 def job(kit: Kit) -> Iterator[Finding]:
-    spec, output = _spec(kit), kit.work / "job"
+    output = kit.work / "job"
     shutil.rmtree(output, ignore_errors=True)
-    output.with_suffix(".json").write_text(json.dumps(spec))
+
+    def prepare_headline() -> None:
+        kit.bench("1b").prepare()
+
     try:
-        yield from _job(kit, spec, output)
+        with alongside(prepare_headline):  # Nothing is timed here.
+            output.with_suffix(".json").write_text(json.dumps(spec := _spec(kit)))
+            yield from _job(kit, spec, output)
     finally:
         shutil.rmtree(output, ignore_errors=True)
 
 
-ITEMS = [Item("job", job)]
+ITEMS = [Item("job", job, share=0.6)]

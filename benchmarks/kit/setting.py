@@ -45,7 +45,7 @@ class Kit:
     work: Path
     tokenizer: str
     chats: Path
-    compiles: bool
+    compile: bool | None  # None is all runs on a GPU, and in a rehearsal those that are about the compiler.
     report: Report
     forks: Forks
     _benches: dict[str, Bench] = field(default_factory=dict)
@@ -54,10 +54,15 @@ class Kit:
     def is_rehearsal(self) -> bool:
         return not self.gpus
 
-    def workload(self, name: str) -> Workload:
+    @property
+    def may_compile(self) -> bool:
+        return self.compile is not False
+
+    def workload(self, name: str, *, tries_compiler: bool = False) -> Workload:
         workload = _WORKLOADS[name][self.is_rehearsal]
-        if self.is_rehearsal or not self.compiles:
-            return replace(workload, resources=workload.resources | {"compile": self.compiles, "zero_stage": 2})
+        if self.is_rehearsal or not self.may_compile:
+            compiles = tries_compiler if self.compile is None else self.compile
+            return replace(workload, resources=workload.resources | {"compile": compiles, "zero_stage": 2})
         return workload
 
     @cached_property
@@ -67,8 +72,8 @@ class Kit:
         code = [path.read_text() for part in parts for path in sorted((ROOT / part).rglob("*.py"))]
         return self.work / "measured" / digest([code, versions(), socket.gethostname(), str(self.gpus)])
 
-    def bench(self, name: str) -> Bench:
-        workload = self.workload(name)
+    def bench(self, name: str, *, tries_compiler: bool = False) -> Bench:
+        workload = self.workload(name, tries_compiler=tries_compiler)
         if (key := digest(str(workload))) not in self._benches:
             folder, log = self.measured / key, self.report.log
             folder.mkdir(parents=True, exist_ok=True)

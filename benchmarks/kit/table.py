@@ -89,7 +89,7 @@ def long_example(kit: Kit) -> Iterator[Finding]:
 
 def start(kit: Kit) -> Iterator[Finding]:
     """All of a worker's way from claim to first step but its calls to Redis and storage."""
-    bench, seconds = kit.bench("one-example"), []
+    bench, seconds = kit.bench("one-example", tries_compiler=True), []
     kit.forks.server.await_imports()
     kit.forks.complaints.clear()
 

@@ -63,7 +63,9 @@ def measured(loss=5.0, gradient=(1.0, 2.0), effects=("leave_out",)):
 )
 def test_an_idea_that_is_wrong_or_idle_fails(changes, fault):
     bench = SimpleNamespace(ours=lambda spec: measured(**changes) if "metadata" in spec else measured())
-    [finding] = EXPERIMENTS["without-zero"].find(SimpleNamespace(gpus=[], compiles=False, bench=lambda _: bench))
+    [finding] = EXPERIMENTS["without-zero"].find(
+        SimpleNamespace(gpus=[], may_compile=False, bench=lambda *_, **__: bench)
+    )
     assert finding.status == ("failed" if fault else "ok")
     assert (fault or "1.000 times") in finding.text
 
@@ -78,9 +80,12 @@ def test_an_item_that_hangs_or_fails_loses_no_other_result(tmp_path):
             process.wait()
 
     def fails(_kit):
-        raise OSError("no disk")
+        yield Finding("ok", (tmp_path / "missing").read_text())
 
-    items = [Item("hangs", hangs, share=0.01), Item("fails", fails), Item("last", lambda _: [Finding("ok", "late")])]
+    def last(_kit):
+        yield Finding("ok", "late")
+
+    items = [Item("hangs", hangs, share=0.01), Item("fails", fails), Item("last", last)]
     kit = SimpleNamespace(report=Report(tmp_path), is_rehearsal=True)
     run_stage(kit, 4, items, seconds=60)
     assert [row["status"] for row in read_rows(tmp_path / "results.jsonl")] == ["ok", "out of time", "failed", "ok"]

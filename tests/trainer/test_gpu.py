@@ -1,6 +1,7 @@
 """The GPU path against the plain loop on the CPU. See docs/gpu-kit.md.
 
-With REHEARSE_GPU_TESTS set, a machine with no GPU runs them on its CPU, which checks the tests themselves.
+With REHEARSE_GPU_TESTS set, a machine with no GPU runs them on its CPU, which checks the tests themselves. They
+then compile only if it is set to "compiled".
 """
 
 import json
@@ -16,7 +17,7 @@ import torch
 
 from tests.compression.twins import DISTILL, INT3, SHARED, plain_start
 from tests.support.plain_loop import load_plain, plain_train
-from tests.support.rows import read_jsonl, write_jsonl
+from tests.support.rows import merged, read_jsonl, write_jsonl
 from tests.support.training import Run, tiny_spec
 from tuneyard.core import runs
 from tuneyard.core.hardware import visible_gpus
@@ -27,6 +28,8 @@ GPUS = len(visible_gpus())
 
 
 def train_on_gpu(spec, tmp_path, out):
+    if not GPUS and os.environ["REHEARSE_GPU_TESTS"] != "compiled":
+        spec = merged(spec, {"resources": {"compile": False}})
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     command = [sys.executable, "-m", "tuneyard", "train", "--json", tmp_path / "spec.json", "--output", out]
     environment = os.environ | {"TUNEYARD_CACHE": str(tmp_path.parent / "gpu-cache")}
