@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.grids import full
 from tests.support.plain_loop import load_plain, plain_train
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
@@ -119,7 +120,7 @@ def _count_and_hold_the_disk(folder, writers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "writers", "stage", "offload"), [(1, 1, 1, False), (2, 2, 2, True), (2, 2, 3, False), (3, 2, 3, True)]
+    ("ranks", "writers", "stage", "offload"), [(1, 1, 1, False), (2, 2, 2, True), full(2, 2, 3, False), (3, 2, 3, True)]
 )
 def test_each_value_is_copied_once_and_written_while_training_goes_on(
     models, rows, data, tmp_path, out, ranks, writers, stage, offload

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.support.grids import full
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
 from tuneyard.trainer.checkpoints.format import Checkpoint
@@ -31,7 +32,7 @@ def gradients_of_one_rank(models, data, tmp_path_factory):
     return first_gradients(models("qwen3"), data, tmp_path_factory.mktemp("one") / "out", zero_stage=2)
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (2, 1), (2, 2), (2, 3)])
+@pytest.mark.parametrize(("ranks", "stage"), [full(1, 1), (2, 1), (2, 2), (2, 3)])
 def test_bf16_gradients_are_summed_in_fp32(models, data, out, gradients_of_one_rank, ranks, stage):
     gradients = first_gradients(models("qwen3"), data, out, gpus_per_node=ranks, zero_stage=stage)
     assert (gradients != gradients.bfloat16()).float().mean() > 0.5
@@ -100,7 +101,7 @@ def _measure_the_second_step(report):
 
 @pytest.mark.parametrize(
     ("ranks", "stage", "offload"),
-    [(1, 1, "none"), (2, 2, "none"), (2, 3, "none"), (1, 2, "optimizer"), (1, 3, "all")],
+    [(1, 1, "none"), full(2, 2, "none"), (2, 3, "none"), (1, 2, "optimizer"), full(1, 3, "all")],
 )
 def test_the_bytes_per_parameter_are_those_of_the_estimate(models, data, out, ranks, stage, offload):
     """On a CPU the device is the host, so this is their sum."""

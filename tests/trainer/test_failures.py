@@ -8,6 +8,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.grids import full
 from tests.support.rows import merged, write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
@@ -24,9 +25,9 @@ def failure_of(spec, out, **options):
     return run.failure
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_diverged_run_fails_and_its_last_good_checkpoint_stays(models, data, out, stage):
-    training = {"learning_rate": 1e12, "epochs": 5}
+@pytest.mark.parametrize(("stage", "precision"), [full(1, "fp32"), full(2, "fp32"), (2, "bf16"), (3, "fp32")])
+def test_a_diverged_run_fails_and_its_last_good_checkpoint_stays(models, data, out, stage, precision):
+    training = {"learning_rate": 1e12, "epochs": 5, "precision": precision}
     resources = {"gpus_per_node": 2, "zero_stage": stage}
     failure = failure_of(
         tiny_spec(models("llama"), data, training=training, checkpoint={"every_steps": 1}, resources=resources), out

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.support.grids import full
 from tests.support.plain_loop import assert_equals_plain_loop, assert_same_weights
 from tests.support.rows import merged, write_jsonl
 from tests.support.training import signal_when, tiny_spec, train
@@ -34,7 +35,10 @@ def without_timing(rows):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [((1, 1), (2, 3)), ((2, 2), (1, 1)), ((2, 3), (3, 2)), ((2, 1), (3, 3)), ((1, 3), (2, 1)), ((2, 3), (2, 2, True))],
+    [
+        *(((1, 1), (2, 3)), ((2, 2), (1, 1)), ((2, 3), (3, 2))),
+        *(full((2, 1), (3, 3)), full((1, 3), (2, 1)), full((2, 3), (2, 2, True))),
+    ],
     ids=str,
 )
 def test_a_run_resumes_on_other_ranks_and_stages(models, rows, data, out, first, second):
@@ -58,7 +62,9 @@ def test_a_run_resumes_on_other_ranks_and_stages(models, rows, data, out, first,
         {},
         {"adapter": {"dropout": 0.2}, "resources": {"zero_stage": 3}},
         {"training": {"optimizer": "lion"}},
-        *({"training": {"precision": "bf16"}, "resources": {"zero_stage": stage}} for stage in (1, 2, 3)),
+        # Stage 1 in bf16 has an optimizer of its own in DeepSpeed, and is the default on one GPU.
+        {"training": {"precision": "bf16"}, "resources": {"zero_stage": 1}},
+        *(full({"training": {"precision": "bf16"}, "resources": {"zero_stage": stage}}) for stage in (2, 3)),
     ],
     ids=str,
 )

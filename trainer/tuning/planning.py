@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -93,9 +93,14 @@ def plan_execution(wanted: Resources, job: Job, room: Room) -> Execution:
     return room.with_staging(min(plans, key=lambda plan: room.excess(plan, job)), job)
 
 
+def _named_offload(wanted: Resources) -> Offload | Literal["auto"]:
+    if isinstance(wanted.offload, bool):
+        return "optimizer" if wanted.offload else "none"
+    return wanted.offload
+
+
 def departs_from(wanted: Resources, plan: Execution) -> bool:
-    offload = {True: "optimizer", False: "none"}.get(wanted.offload, wanted.offload)  # type: ignore[call-overload]
-    asked = {key: getattr(wanted, key) for key in ADJUSTABLE} | {"offload": offload}
+    asked = {key: getattr(wanted, key) for key in ADJUSTABLE} | {"offload": _named_offload(wanted)}
     if wanted.gradient_checkpointing is True:  # A model may have none.
         del asked["gradient_checkpointing"]
     return any(value not in ("auto", getattr(plan, key)) for key, value in asked.items())
@@ -106,10 +111,8 @@ def all_plans(wanted: Resources, job: Job, *, on_gpu: bool) -> list[Execution]:
     # With one rank there is nothing to partition, and stage 1 copies gradients once a step, not once a pass.
     stages = [wanted.zero_stage] if wanted.zero_stage != "auto" else [2, 3] if job.ranks > 1 else [1, 2, 3]
     offloads: list[Offload] = ["none", "optimizer", "all"] if on_gpu else ["none"]
-    if isinstance(wanted.offload, bool):
-        offloads = ["optimizer" if wanted.offload else "none"]
-    elif wanted.offload != "auto":
-        offloads = [wanted.offload]
+    if (named := _named_offload(wanted)) != "auto":
+        offloads = [named]
     recomputing = [False, True] if wanted.gradient_checkpointing == "auto" else [wanted.gradient_checkpointing]
     if not job.size.can_recompute:
         recomputing = [False]
