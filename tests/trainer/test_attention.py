@@ -13,6 +13,7 @@ from tuneyard.trainer.modeling import attention, kernels
 from tuneyard.trainer.modeling.attention import Options, Packing, plain_kernel
 from tuneyard.trainer.modeling.building import build_skeleton, load_pretrained
 from tuneyard.trainer.modeling.config import load_config
+from tuneyard.trainer.modeling.cpu_attention import cpu_kernel
 
 CONFIG = SimpleNamespace(num_attention_heads=4, num_key_value_heads=2, hidden_size=32, sliding_window=4096)
 CPU = torch.device("cpu")
@@ -46,6 +47,23 @@ def test_the_plain_kernel_equals_dense_masked_attention(monkeypatch, options, bl
     inputs = [torch.randn(sum(lengths), heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
     actual, expected = plain_kernel(*inputs, packing(*lengths), options), dense_attention(*inputs, lengths, options)
     upstream = torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
+
+
+@pytest.mark.parametrize("options", [Options(0.4), Options(0.4, window=5)], ids=str)
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)], ids=["tokens", "heads", "values"])
+def test_the_cpu_kernel_equals_dense_masked_attention_in_any_layout(options, key_heads, order):
+    torch.manual_seed(0)
+    lengths = (19, 1, 600, 12)
+
+    def random(heads):
+        values = torch.randn(sum(lengths), heads, 8, dtype=torch.float64)
+        return values.permute(order).contiguous().permute(order).requires_grad_()
+
+    *inputs, upstream = map(random, (4, key_heads, key_heads, 4))
+    actual, expected = cpu_kernel(*inputs, packing(*lengths), options), dense_attention(*inputs, lengths, options)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
 

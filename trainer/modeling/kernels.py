@@ -13,6 +13,7 @@ from tuneyard.core.runs import FastPath
 from tuneyard.trainer.fallbacks import fast_paths, first_line
 from tuneyard.trainer.modeling.attention import Kernel, Options, Packing, Tensor, plain_kernel
 from tuneyard.trainer.modeling.config import attention_heads
+from tuneyard.trainer.modeling.cpu_attention import cpu_kernel
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def choose_kernel(
             fast_paths.report(_FAST_PATHS[name], problem)
         elif device.type == "cuda":
             log.info("Not using the %s attention kernel: %s.", name, absence)
-    return "plain", plain_kernel
+    return "plain", cpu_kernel if device.type == "cpu" else plain_kernel
 
 
 def _unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
