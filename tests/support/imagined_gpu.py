@@ -1,4 +1,4 @@
-"""Inductor's own lowering and fusion for an H100, which decide the sizes that a graph holds for.
+"""Inductor's own lowering, fusion and code for an H100, which decide the sizes that a graph holds for.
 
 A model is traced on meta tensors, since a CPU build of torch has no autograd for others, and its graphs are then
 moved to the GPU that is not there.
@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 _GPU = torch.device("cuda", 0)
 _H100 = SimpleNamespace(
     name="H100",
+    gcnArchName="H100",
     major=9,
     minor=0,
     multi_processor_count=132,
@@ -45,11 +46,11 @@ class _Lowered(BaseException):
     """Ends Inductor's work before it would build kernels."""
 
 
-def _lower(finish, traced, inputs, **options):
+def _lower(sources, traced, inputs, **options):
     """The traced graph stands in for the kernels, and gives results of the right shapes."""
 
     def stop(lowering):
-        finish(lowering)
+        sources.append(lowering.codegen()[0].value)
         raise _Lowered
 
     graph = torch.fx.GraphModule(traced, copy.deepcopy(traced.graph))
@@ -68,17 +69,13 @@ def _lower(finish, traced, inputs, **options):
     return run
 
 
-def _fuse(lowering):
-    lowering.init_wrapper_code()
-    scheduler.Scheduler(lowering.operations)
-
-
 @contextmanager
-def imagined_gpu(finish=_fuse):
-    """Within it, `torch.compile` takes meta tensors for the GPU's, and a graph must be whole."""
+def imagined_gpu():
+    """Within it, `torch.compile` takes meta tensors for the GPU's, and a graph must be whole. Gives each one's code."""
+    sources = []
 
-    def backend(graph, inputs):
-        return compile_fx.compile_fx(graph, inputs, inner_compile=partial(_lower, finish))
+    def backend(graph, inputs, options=None):
+        return compile_fx.compile_fx(graph, inputs, inner_compile=partial(_lower, sources), config_patches=options)
 
     with ExitStack() as stack:
         for context in (
@@ -88,13 +85,16 @@ def imagined_gpu(finish=_fuse):
             patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)),
             patch.object(CudaInterface, "get_device_properties", lambda *_: _H100),
             patch.object(CudaInterface, "is_bf16_supported", lambda **_: True),
+            patch.object(CudaInterface, "current_device", lambda: 0),
+            patch.object(torch.cuda, "current_device", lambda: 0),
+            patch.object(torch.utils._triton, "triton_hash_with_backend", lambda: ""),
             # It calls `copy_`, which a CPU build refuses on a GPU's tensors even if they have no data.
             patch.object(post_grad, "reinplace_inplaceable_ops", lambda *_: None),
             # Padding times products on the device, and folding would drop all that meta tensors compute.
             config.patch(
-                force_disable_caches=True, shape_padding=False, compile_threads=1, joint_graph_constant_folding=False
+                fx_graph_cache=False, shape_padding=False, compile_threads=1, joint_graph_constant_folding=False
             ),
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
         ):
             stack.enter_context(context)
-        yield
+        yield sources

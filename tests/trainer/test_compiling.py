@@ -3,6 +3,7 @@
 Reading such a tensor raises, so these also show that nothing in a micro-batch waits for the device.
 """
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -78,9 +79,15 @@ def graphs_after_each_micro_batch(options, graphs):
         yield graphs()
 
 
+def logits_made(sources):
+    """The type of each tensor of that size which the compiled code allocates. One is the logits' gradient."""
+    return re.findall(rf"empty_strided_cuda\(\(\w+, {VOCABULARY}\).*torch\.(\w+)", "".join(sources))
+
+
 def test_inductor_takes_one_graph_for_the_blocks_one_for_the_trimmed_last_and_one_for_the_head(graphs):
-    with imagined_gpu():
+    with imagined_gpu() as sources:
         assert set(graphs_after_each_micro_batch("trimmed", graphs)) == {3}
+    assert logits_made(sources) == ["bfloat16"]
 
 
 @pytest.mark.full
@@ -97,15 +104,17 @@ def test_the_other_fast_paths_are_traced_whole_and_once(monkeypatch, graphs, opt
     assert set(graphs_after_each_micro_batch(options, graphs)) == {2}
 
 
-@pytest.mark.parametrize("loss", [GemLoss(), DistillLoss(gamma=0.5)], ids=lambda loss: loss.type)
-def test_inductor_takes_one_graph_for_the_head_with_any_number_of_targets(graphs, loss):
+@pytest.mark.parametrize(
+    ("loss", "transform"),
+    [(GemLoss(), LogitTransform(soft_cap=30)), (DistillLoss(gamma=0.5), LogitTransform())],
+    ids=["gem", "distill"],
+)
+def test_inductor_takes_one_graph_for_the_head_and_never_widens_its_logits(graphs, loss, transform):
     weight = torch.empty(VOCABULARY, WIDTH, dtype=torch.bfloat16, device=META, requires_grad=True)
-    with imagined_gpu():
-        head = ChunkedHead(build_loss(loss), LogitTransform(), 4096, compiled=True)
+    with imagined_gpu() as sources:
+        head = ChunkedHead(build_loss(loss), transform, 4096, compiled=True)
         for count in (3000, 2, 65, 4096, 20_000):
-            hidden, targets = weight.new_empty(count, WIDTH), torch.empty(count, dtype=torch.int64, device=META)
+            hidden, weights = weight.new_empty(count, WIDTH), weight.new_empty(count, dtype=torch.float64)
             teacher = weight.new_empty(count, VOCABULARY).__getitem__ if loss.type == "distill" else None
-            head(hidden, weight, None, targets, weight.new_empty(count, dtype=torch.float64), True, teacher)[
-                0
-            ].backward()
-    assert graphs() == 1
+            head(hidden, weight, None, weights.long(), weights, True, teacher)[0].backward()
+    assert (graphs(), logits_made(sources)) == (1, ["bfloat16"])

@@ -62,7 +62,7 @@ def test_with_no_compiler_a_run_asks_to_go_on_uncompiled(models, data, out):
 def test_a_compiled_kernel_that_fails_later_on_one_rank_changes_nothing_in_the_result(models, rows, data, out):
     resources = COMPILED | {"gpus_per_node": 2}
     spec = tiny_spec(models("llama"), data, resources=resources, checkpoint={"every_steps": 1})
-    failed = train(spec, out, before=partial(with_a_backward_kernel_that_fails, 12), must_finish=False)
+    failed = train(spec, out, before=partial(with_a_backward_kernel_that_fails, 5), must_finish=False)
     assert (failed.outcome.avoid, "shared memory" in failed.failure.message) == (FastPath.COMPILE, True)
     run = train(spec, out, avoid=[FastPath.COMPILE])
     assert "Resuming after step" in run.log

@@ -17,8 +17,8 @@ class TokenLoss:
     per_target: Callable[..., torch.Tensor]
     # Whether its value says so little that training also logs cross-entropy and entropy.
     needs_diagnostics: bool = False
-    # Optional, for runs that are not compiled, where autograd takes about twice the passes over the logits. From a
-    # `Softmax`, which it may overwrite, and columns of ids and weights: the values, and their weighted sum's gradient.
+    # Optional, and faster than autograd. From a `Softmax`, which it may overwrite, and columns of ids and weights:
+    # the values, and the gradient of their weighted sum.
     closed_form: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None
 
 

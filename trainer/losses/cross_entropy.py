@@ -3,7 +3,7 @@ import torch.nn.functional as F
 
 from tuneyard.core.spec import CrossEntropyLoss
 from tuneyard.trainer.losses import TokenLoss
-from tuneyard.trainer.losses.softmax import Softmax
+from tuneyard.trainer.losses.softmax import Softmax, add_at
 
 Tensor = torch.Tensor
 
@@ -17,5 +17,4 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _closed_form(model: Softmax, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    gradient = model.exponentials.mul_(weights / model.total).scatter_add_(-1, targets, -weights)
-    return model.cross_entropy(targets), gradient
+    return model.cross_entropy(targets), add_at(model.exponentials.mul_(weights / model.total), targets, -weights)

@@ -53,8 +53,7 @@ def _mixed_kl(
     student: Softmax, _targets: Tensor, weights: Tensor, teacher_logits: Tensor, *, reverse: float
 ) -> tuple[Tensor, Tensor]:
     """In closed form. `reverse` is the reverse divergence's share, and the rest is the forward one's."""
-    teacher_logits = teacher_logits.to(weights.dtype)
-    teacher = Softmax.of(teacher_logits, teacher_logits.amax(-1, keepdim=True))
+    teacher = Softmax.of(teacher_logits.to(weights.dtype))
     # The log of the probabilities' ratio is `gaps` plus `offset`.
     gaps, offset = student.shifted.sub_(teacher.shifted), (teacher.total / student.total).log()
     student_gap, teacher_gap = student.mean(gaps), teacher.mean(gaps)

@@ -6,7 +6,7 @@ import torch
 
 from tuneyard.core.spec import GemLoss
 from tuneyard.trainer.losses import TokenLoss
-from tuneyard.trainer.losses.softmax import Softmax, row_dot
+from tuneyard.trainer.losses.softmax import Softmax, add_at, row_dot
 
 Tensor = torch.Tensor
 
@@ -14,8 +14,8 @@ _LOGSIGMOID_SLOPE = 0.01
 
 
 def build(options: GemLoss) -> TokenLoss:
-    per_target, closed_form = (partial(each, beta=options.beta, h=options.h) for each in (gem, _closed_form))
-    return TokenLoss(per_target, needs_diagnostics=True, closed_form=closed_form)
+    closed_form = partial(_closed_form, beta=options.beta, h=options.h)
+    return TokenLoss(partial(gem, beta=options.beta, h=options.h), needs_diagnostics=True, closed_form=closed_form)
 
 
 def gem(logits: Tensor, targets: Tensor, *, beta: float, h: str) -> Tensor:
@@ -34,4 +34,4 @@ def _closed_form(model: Softmax, targets: Tensor, weights: Tensor, *, beta: floa
     if h == "logsigmoid":
         pull.mul_((_LOGSIGMOID_SLOPE * margins).sigmoid_())
     values, pulled = row_dot(pull, margins) / total, pull.sum(-1, keepdim=True) / total
-    return values, pull.mul_(weights / total).scatter_add_(-1, targets, -weights * pulled)
+    return values, add_at(pull.mul_(weights / total), targets, -weights * pulled)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ class LogitTransform:
             logits = logits * self.scale
         return logits if self.soft_cap is None else torch.tanh(logits / self.soft_cap) * self.soft_cap
 
+    def backward(self, upstream: Tensor, transformed: Tensor) -> Tensor:
+        if self.soft_cap is not None:
+            upstream = upstream * (1 - (transformed / self.soft_cap).square())
+        return upstream if self.scale == 1 else upstream * self.scale
+
 
 def score_logits(
     loss: TokenLoss, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
@@ -58,46 +64,43 @@ class ChunkedHead:
     def __init__(self, loss: TokenLoss, transform: LogitTransform, chunk_targets: int, *, compiled: bool) -> None:
         self.transform = transform
         self.chunk_targets = chunk_targets
-        self._closed_form = loss.closed_form if transform == LogitTransform() else None
-
-        def score(logits: Tensor, *others: Any) -> Scored:
-            if torch.compiler.is_compiling():  # A sum over a known number of logits is the faster kernel.
-                torch._dynamo.mark_static(logits, 1)
-            return score_logits(loss, transform(logits), *others)
-
-        def by_autograd(*arguments: Any) -> Any:
-            return torch.func.grad_and_value(score, has_aux=True)(*arguments)
-
-        self._by_autograd = by_autograd
-        self.score = torch.compile(score, dynamic=True) if compiled else score
+        self._loss = loss
+        # Or Inductor would write a value that takes many steps out in fp32, rather than compute it twice.
+        options: dict[str, Any] = {"realize_reads_threshold": 32, "realize_opcount_threshold": 200}
+        compiler = partial(torch.compile, dynamic=True, options=options)
+        self.score = compiler(self._score) if compiled else self._score
         # From a chunk's logits, which it may overwrite, to their gradient and their scores.
-        self.differentiate = torch.compile(by_autograd, dynamic=True) if compiled else self._in_blocks
+        self.differentiate: Callable[..., tuple[Tensor, Scored]]
+        self.differentiate = compiler(self._differentiate) if compiled else self._in_blocks
+
+    def _score(self, logits: Tensor, *others: Any) -> Scored:
+        return score_logits(self._loss, self.transform(_with_static_width(logits)), *others)
+
+    def _differentiate(
+        self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
+    ) -> tuple[Tensor, Scored]:
+        logits = _with_static_width(logits)
+        # A student with more logits than its teacher has one softmax for its loss, and another for its statistics.
+        if self._loss.closed_form is None or any(each.shape != logits.shape for each in teacher_logits):
+            by_autograd = torch.func.grad_and_value(self._score, has_aux=True)
+            return by_autograd(logits, targets, weights, diagnostics, *teacher_logits)  # type: ignore[no-any-return]
+        precise = self.transform(logits)
+        model, targets, weights = Softmax.of(precise), targets[:, None], weights[:, None].to(precise.dtype)
+        columns = [(precise.max(-1, keepdim=True).indices == targets).to(precise.dtype)]
+        columns += [model.cross_entropy(targets), model.entropy()] if diagnostics else [torch.zeros_like(weights)] * 2
+        values, gradient = self._loss.closed_form(model, targets, weights, *teacher_logits)
+        gradient = self.transform.backward(gradient, precise).to(logits.dtype)
+        return gradient, ((values * weights).sum(), torch.cat(columns, dim=1).T)
 
     def _in_blocks(
         self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
     ) -> tuple[Tensor, Scored]:
-        # A student with more logits than its teacher has one softmax for its loss, and another for its statistics.
-        is_closed = self._closed_form is not None and all(each.shape == logits.shape for each in teacher_logits)
-        differentiate = self._in_closed_form if is_closed else self._by_autograd
         blocks = []
         for rows in spans(len(logits), max(1, (CPU_BLOCK if logits.is_cpu else GPU_BLOCK) // logits.shape[1])):
             others = (targets[rows], weights[rows], diagnostics, *(each[rows] for each in teacher_logits))
-            logits[rows], scored = differentiate(logits[rows], *others)
+            logits[rows], scored = self._differentiate(logits[rows], *others)
             blocks.append(scored)
         return logits, _join(blocks)
-
-    def _in_closed_form(
-        self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
-    ) -> tuple[Tensor, Scored]:
-        assert self._closed_form is not None
-        logits = self.transform(logits)
-        targets, weights = targets[:, None], weights[:, None].to(logits.dtype)
-        largest, predicted = logits.max(-1, keepdim=True)
-        model = Softmax.of(logits, largest)
-        columns = [(predicted == targets).to(logits.dtype)]
-        columns += [model.cross_entropy(targets), model.entropy()] if diagnostics else [torch.zeros_like(largest)] * 2
-        values, gradient = self._closed_form(model, targets, weights, *teacher_logits)
-        return gradient, ((values * weights).sum(), torch.cat(columns, dim=1).T)
 
     def __call__(
         self,
@@ -118,6 +121,12 @@ class ChunkedHead:
             return _HeadFunction.apply(hidden, weight, bias, self, others)  # type: ignore[no-any-return, no-untyped-call]
         chunks = spans(len(targets), self.chunk_targets)
         return _join([self.score(F.linear(hidden[span], weight, bias), *others(span)) for span in chunks])
+
+
+def _with_static_width(logits: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # A sum over a known number of logits is the faster kernel.
+        torch._dynamo.mark_static(logits, 1)
+    return logits
 
 
 def spans(count: int, size: int) -> list[slice]:
