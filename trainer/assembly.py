@@ -116,7 +116,7 @@ def _write_choices(run: PreparedRun, execution: Execution, path: ForwardPath, ou
     chosen = {name: value for name, value in asdict(execution).items() if name in Resources.model_fields}
     wanted = run.spec.resources
     chosen |= {"attention": path.attention or wanted.attention, "share_prefixes": path.shares_prefixes}
-    chosen["trim_last_block"] = path.trims_last_block
+    chosen |= {"trim_last_block": path.trims_last_block, "device": "gpu" if execution.on_gpu else "cpu"}
     spec = run.spec.model_copy(update={"resources": wanted.model_copy(update=chosen)})
     longest = int(run.data.train.lengths.max())
     write_resolved(run.resolved.model_copy(update={"spec": spec, "longest_example": longest}), output)
