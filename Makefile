@@ -2,7 +2,7 @@
 PYTHON ?= $(shell for each in python3.11 python3.12 python3.13 python3; do $$each -c '' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test-tools test test-quick test-full lint format benchmark gpu-check gpu-kit deployment-check fuzz
 
@@ -23,14 +23,15 @@ test-tools: install
 	@scripts/install-s3-server.sh .venv
 	@scripts/install-chromium.sh .venv
 
+# One worker more than there are cores, since the tests of faults spend half their time waiting.
 test: test-tools
-	$(PYTEST)
+	$(PYTEST) --numprocesses 3
 
 test-quick: install
-	$(PYTEST) -m "not slow and not full"
+	$(PYTEST) --numprocesses 2 -m "not slow and not full"
 
 test-full: test-tools
-	$(PYTEST) -m ""
+	$(PYTEST) --numprocesses 3 -m ""
 
 lint: install
 	$(BIN)/ruff check

@@ -2,13 +2,24 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.compression.twins import DISTILL, INT3, LORA, PROBE, SHARED, assert_equals_plain_twin, assert_same_logits
+from tests.compression.twins import (
+    DISTILL,
+    INT3,
+    LORA,
+    PROBE,
+    SHARED,
+    assert_equals_plain_twin,
+    assert_same_logits,
+    compile_with,
+)
+from tests.support.grids import full
 from tests.support.plain_loop import assert_equals_plain_loop, load_plain
 from tests.support.rows import merged
 from tests.support.training import tiny_spec, train
@@ -123,9 +134,12 @@ def test_the_dense_export_is_the_original_architecture_with_the_same_logits(mode
     assert report["trained"]["parameters"] == report["original"]["parameters"]
 
 
-def test_compiled_blocks(models, rows, data, out):
+@pytest.mark.parametrize("backend", ["aot_eager", full("inductor")])
+def test_compiled_blocks(models, rows, data, out, backend):
     spec = tiny_spec(models("llama"), data, compression=SHARED, resources={"compile": True})
-    assert_equals_plain_twin(train(spec, out), spec, rows)
+    run = train(spec, out, before=partial(compile_with, backend))
+    assert "compiled blocks" in run.log
+    assert_equals_plain_twin(run, spec, rows)
 
 
 @pytest.mark.parametrize(

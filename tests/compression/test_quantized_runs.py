@@ -1,13 +1,22 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file
 
-from tests.compression.twins import DISTILL, INT3, LORA, assert_equals_plain_twin, assert_same_logits, twin_spec
+from tests.compression.twins import (
+    DISTILL,
+    INT3,
+    LORA,
+    assert_equals_plain_twin,
+    assert_same_logits,
+    compile_with,
+    twin_spec,
+)
 from tests.support.grids import full
 from tests.support.plain_compression import layers_of, matrix, plain_quantize
 from tests.support.plain_loop import load_plain, target_logits
@@ -30,15 +39,15 @@ def is_packed(run):
 @pytest.mark.parametrize(
     ("family", "changes", "adapter", "packed"),
     [
-        ("llama", {"format": "int2", "group_size": 8}, None, True),
-        ("llama", {"format": "int4", "group_size": -1}, None, True),
+        full("llama", {"format": "int2", "group_size": 8}, None, True),
+        full("llama", {"format": "int4", "group_size": -1}, None, True),
         ("llama", {"format": "nf3"}, None, False),
         ("gpt2", {}, None, False),
         ("gpt2", {"clip": False}, LORA, False),
         ("qwen2", {}, LORA | {"targets": ["q_proj", "v_proj"]}, True),
-        ("gemma2", {}, None, True),
+        ("gemma2", {"format": "int2", "group_size": 8}, None, True),
         ("opt", {}, LORA, True),
-        ("gpt_neox", {}, None, True),
+        ("gpt_neox", {"format": "int4", "group_size": -1}, None, True),
         ("bloom", {}, None, True),
     ],
     ids=str,
@@ -101,11 +110,14 @@ def test_in_bf16_the_export_scores_as_the_trained_model_did(models, data, held_o
     assert loss == pytest.approx(run.summary.final_eval.eval_loss, rel=1e-5)
 
 
-def test_compiled_blocks_teacher_and_head(models, rows, data, out):
+@pytest.mark.parametrize("backend", ["aot_eager", full("inductor")])
+def test_compiled_blocks_teacher_and_head(models, rows, data, out, backend):
     spec = twin_spec(
         models("llama"), data, compression=INT3, loss=DISTILL, resources={"compile": True, "zero_stage": 3}
     )
-    assert_equals_plain_twin(train(spec, out), spec, rows)
+    run = train(spec, out, before=partial(compile_with, backend))
+    assert "compiled blocks" in run.log
+    assert_equals_plain_twin(run, spec, rows)
 
 
 def test_the_compiler_rounds_bf16_weights_as_the_export_does():

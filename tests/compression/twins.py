@@ -27,6 +27,11 @@ def assert_same_logits(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual.eval()(PROBE).logits, expected.eval()(PROBE).logits, atol=tolerance, rtol=0)
 
 
+def compile_with(backend):
+    """For `before`. "aot_eager" traces both passes as "inductor" does, but builds no kernels, which takes a minute."""
+    torch.compile = partial(torch.compile, backend=backend)
+
+
 def twin_spec(model, data, **changes):
     """With a checkpoint after each step, for `_follow`."""
     return tiny_spec(model, data, checkpoint={"every_steps": 1, "keep": 9}, **changes)

@@ -113,7 +113,7 @@ def test_the_router_loss_is_the_models_own(models, rows, tmp_path, out, resource
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [full(2), 3])
 def test_a_vision_tower_is_left_as_it_is(rows, data, tmp_path, out, stage):
     text = FAMILIES["qwen3"] | {"vocab_size": 262, "sliding_window": 6}
     vision = {
