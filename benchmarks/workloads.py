@@ -19,6 +19,7 @@ WARM_UP_STEPS = 3
 TIMED_STEPS = 7
 STEPS = WARM_UP_STEPS + TIMED_STEPS
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CHAT_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 _PROMPT_SHARE = 0.35
 
 
@@ -153,8 +154,10 @@ def _write_chats(workload: Workload, folder: Path, chats: Path) -> None:
     """With the real model. The chats are tokenized here, so that all get the same targets."""
     from huggingface_hub import snapshot_download
 
-    (folder / "model").symlink_to(snapshot_download(CHAT_MODEL, allow_patterns=["*.json", "model.safetensors"]))
-    spec = {"model": CHAT_MODEL, "data": {"train": str(chats), "max_length": workload.longest}}
+    snapshot = snapshot_download(CHAT_MODEL, revision=_CHAT_COMMIT, allow_patterns=["*.json", "model.safetensors"])
+    (folder / "model").symlink_to(snapshot)
+    model = {"name": CHAT_MODEL, "revision": _CHAT_COMMIT}
+    spec = {"model": model, "data": {"train": str(chats), "max_length": workload.longest}}
     rows, _ = tokenize(spec, {str(chats): chats}, folder)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
