@@ -83,7 +83,7 @@ class ChunkedHead:
         # A student with more logits than its teacher has one softmax for its loss, and another for its statistics.
         if self._loss.closed_form is None or any(each.shape != logits.shape for each in teacher_logits):
             by_autograd = torch.func.grad_and_value(self._score, has_aux=True)
-            return by_autograd(logits, targets, weights, diagnostics, *teacher_logits)  # type: ignore[no-any-return]
+            return by_autograd(logits, targets, weights, diagnostics, *teacher_logits)
         precise = self.transform(logits)
         model, targets, weights = Softmax.of(precise), targets[:, None], weights[:, None].to(precise.dtype)
         columns = [(precise.max(-1, keepdim=True).indices == targets).to(precise.dtype)]
@@ -97,8 +97,8 @@ class ChunkedHead:
     ) -> tuple[Tensor, Scored]:
         blocks = []
         for rows in spans(len(logits), max(1, (CPU_BLOCK if logits.is_cpu else GPU_BLOCK) // logits.shape[1])):
-            others = (targets[rows], weights[rows], diagnostics, *(each[rows] for each in teacher_logits))
-            logits[rows], scored = self._differentiate(logits[rows], *others)
+            taught = (each[rows] for each in teacher_logits)
+            logits[rows], scored = self._differentiate(logits[rows], targets[rows], weights[rows], diagnostics, *taught)
             blocks.append(scored)
         return logits, _join(blocks)
 
