@@ -95,8 +95,8 @@ def test_a_forked_rank_is_the_same_process_and_gives_the_same_result_as_a_cold_o
 
     def result(name):
         rows = read_jsonl(bench.folder / name / "metrics.jsonl")
-        weights = (bench.folder / name / "model/model.safetensors").read_bytes()
-        return [(row["loss"], row["grad_norm"]) for row in rows], weights
+        [weights] = (bench.folder / name).glob("checkpoints/*/rank-*.safetensors")
+        return [(row["loss"], row["grad_norm"]) for row in rows], weights.read_bytes()
 
     assert (result("warm"), caplog.text) == (result("cold"), "")
 

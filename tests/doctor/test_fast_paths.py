@@ -41,7 +41,8 @@ def _wrong_gradient(sound, *arguments):
 
 
 def _across_examples(sound, query, key, value, packing, options):
-    return sound(query, key, value, replace(packing, lengths=packing.lengths.sum()[None]), options)
+    as_one = replace(packing, lengths=packing.lengths.sum()[None], boundaries=packing.boundaries[[0, -1]])
+    return sound(query, key, value, as_one, options)
 
 
 def _wrong_head_gradient(sound, head, hidden, *others):
@@ -54,7 +55,7 @@ def _wrong_recomputation(_sound, function, hidden, *others, use_reentrant, **opt
 
 _MODELING, _HEAD = "tuneyard.trainer.modeling", "tuneyard.trainer.losses.head.ChunkedHead.__call__"
 _FAULTS = {
-    "packing": (f"{_MODELING}.kernels.plain_kernel", _across_examples),
+    "packing": (f"{_MODELING}.kernels.cpu_kernel", _across_examples),
     "padding": (f"{_MODELING}.attention._attend_padded", lambda sound, *given: sound(*given) * torch.nan),
     "shared prefixes": (f"{_MODELING}.attention._rows", lambda sound, tokens, places: sound(tokens, places.roll(1))),
     "trimmed last block": (f"{_MODELING}.last_block.TargetsOnly._forward", _wrong_gradient),

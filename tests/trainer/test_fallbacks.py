@@ -78,20 +78,24 @@ def test_a_run_whose_fp8_fails_goes_on_as_one_in_bf16(models, data, tmp_path, ou
     assert train(fp8, out, avoid=[FastPath.FP8]).column("loss") == train(bf16, tmp_path / "bf16").column("loss")
 
 
-@pytest.mark.parametrize("shape", [(96, 128), (7, 9), (3, 50)])
+@pytest.mark.parametrize("shape", [(96, 128), (48, 32), (7, 9), (3, 50)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_four_bit_weights_are_the_same_without_bitsandbytes(shape, dtype):
+@pytest.mark.parametrize("avoided", [[], [FastPath.BITSANDBYTES]], ids=["bitsandbytes", "plain"])
+def test_four_bit_weights_are_the_same_with_and_without_bitsandbytes(shape, dtype, avoided):
     torch.manual_seed(0)
     layer = torch.nn.Linear(*shape, dtype=dtype).requires_grad_(False)
+    layer.weight *= torch.rand(len(layer.weight), 1)  # So that another block's scale would show.
     layer.weight[0] = 0
     theirs = bitsandbytes.functional
-    with torch.compiler.set_stance("force_eager"):  # It would compile a kernel for an odd width.
-        expected = theirs.dequantize_4bit(*theirs.quantize_4bit(layer.weight, quant_type="nf4"))
     try:
-        fast_paths.begin([FastPath.BITSANDBYTES], print)
-        torch.testing.assert_close(FourBitLinear(layer, torch.device("cpu")).weight, expected)
+        fast_paths.begin(avoided, print)
+        with torch.compiler.set_stance("force_eager"):  # It would compile a kernel for an odd count.
+            expected = theirs.dequantize_4bit(*theirs.quantize_4bit(layer.weight.flatten(), quant_type="nf4"))
+            actual = FourBitLinear(layer, torch.device("cpu")).weight
     finally:
         fast_paths.begin([], print)
+    torch.testing.assert_close(actual, expected.view_as(actual))
+    assert (actual - layer.weight).norm() < 0.12 * layer.weight.norm()
 
 
 def raised_in(path, message):

@@ -35,8 +35,8 @@ def rounded_base(folder):
     for layer in model.base_model.modules():
         if isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D":
             weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-            packed = bitsandbytes.functional.quantize_4bit(weight.contiguous(), quant_type="nf4")
-            weight.copy_(bitsandbytes.functional.dequantize_4bit(*packed))
+            packed = bitsandbytes.functional.quantize_4bit(weight.flatten(), quant_type="nf4")
+            weight.copy_(bitsandbytes.functional.dequantize_4bit(*packed).view_as(weight))
     return model
 
 

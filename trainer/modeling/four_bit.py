@@ -52,7 +52,9 @@ def _unpack_plainly(codes: Tensor, scales: Tensor, shape: list[int], dtype: torc
 def _unpack(codes: Tensor, scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     if not fast_paths.allows(FastPath.BITSANDBYTES):
         return _unpack_plainly(codes, scales, shape, dtype)
-    return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _BLOCK, "nf4", shape, dtype).view(shape)  # type: ignore[no-any-return]
+    # As one row: the AVX-512 kernel takes the wrong scales where a block spans two rows.
+    flat: Tensor = torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _BLOCK, "nf4", [math.prod(shape)], dtype)
+    return flat.view(shape)
 
 
 @torch.library.custom_op("tuneyard::four_bit_product", mutates_args=())
