@@ -47,7 +47,7 @@ def measure(model: Path, megabytes: int, cores: int) -> str:
             data = prepare_data(
                 spec,
                 tokenizer,
-                max_length=spec.data.max_length,
+                context=None,
                 vocab_size=len(tokenizer),
                 locations={path.name: path},
                 cache=CacheSettings(folder=Path(folder) / "cache", cores=cores),

@@ -110,7 +110,7 @@ def resolve_run(
     prepare = partial(
         prepare_data,
         tokenizer=tokenizer,
-        max_length=spec.data.max_length,
+        context=min(filter(None, contexts.values()), default=None),
         # Rows that pad the student's embeddings may be missing from a teacher's.
         vocab_size=max(len(tokenizer), 0 if teacher else config.get_text_config().vocab_size),
         locations=request.locations,

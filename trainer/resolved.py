@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tuneyard import __version__
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.spec import DEFAULT_MAX_LENGTH, Spec
+from tuneyard.core.spec import Spec
 from tuneyard.trainer.modeling.source import ModelSource
 
 _PLAIN_RATE = 2e-5
@@ -86,24 +86,19 @@ def _deciding_values(spec: Spec) -> dict[str, Any]:
 
 def resolve_defaults(spec: Spec, *, contexts: dict[str, int | None], precision: str) -> Spec:
     """Fill in what `auto` and the models' contexts, given by their keys in the spec, decide about the result."""
-    max_length = spec.data.max_length
     for key, context in contexts.items():
-        if context is None or max_length <= context:
-            continue
-        if spec.data.max_length != DEFAULT_MAX_LENGTH:
+        if context is not None and (spec.data.max_length or 0) > context:
             raise RunError(
                 ErrorCode.INVALID_SPEC,
-                f"data.max_length is {max_length}, but the {key.removeprefix('loss.')}'s context is {context} tokens. "
-                f"Lower it, or extend the context with {key}.context.",
+                f"data.max_length is {spec.data.max_length}, but the {key.removeprefix('loss.')}'s context is "
+                f"{context} tokens. Lower it, or extend the context with {key}.context.",
             )
-        max_length = context
     rate = spec.training.learning_rate
     if rate == "auto":
         published = (getattr(method, "published_rate", None) for method in (spec.adapter, spec.compression, spec.loss))
         rate = next(filter(None, published), _PLAIN_RATE) / (5 if spec.training.optimizer == "lion" else 1)
     return spec.model_copy(
         update={
-            "data": spec.data.model_copy(update={"max_length": max_length}),
             "training": spec.training.model_copy(update={"learning_rate": rate, "precision": precision}),
         }
     )

@@ -57,13 +57,13 @@ class Workbench:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return name
 
-    def prepare(self, train, *, max_length=256, spec=None, locations=None, pinned=None, **data):
+    def prepare(self, train, *, context=256, spec=None, locations=None, pinned=None, **data):
         spec = Spec.model_validate({"model": "tiny", "data": {"train": train, **data}} | (spec or {}))
         self.progress = []
         return prepare_data(
             spec,
             self.tokenizer,
-            max_length=max_length,
+            context=context,
             vocab_size=len(self.tokenizer),
             locations=locations or {source: self.folder / source for source in spec.data_files},
             cache=self.cache,

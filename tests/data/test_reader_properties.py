@@ -14,8 +14,8 @@ from tests.data.samples import jsonl, numbered_pairs
 from tuneyard.core.spec import Columns
 from tuneyard.trainer.data.readers import ReadOptions, json_rows, read_file
 from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Chat, Text, Tokens
-from tuneyard.trainer.data.report import FileReport
-from tuneyard.trainer.data.shapes import USUAL_NAMES, Shapes
+from tuneyard.trainer.data.report.counts import FileReport
+from tuneyard.trainer.data.rows.shapes import USUAL_NAMES, Shapes
 
 SHAPES = Shapes(Columns(), vocab_size=100)
 quick = settings(max_examples=80, derandomize=True, database=None, deadline=None)

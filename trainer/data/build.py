@@ -9,16 +9,17 @@ import xxhash
 from pydantic import BaseModel
 
 from tuneyard.core.spec import Spec
-from tuneyard.trainer.data.encoding import Outcome, RowEncoder
-from tuneyard.trainer.data.examples import Examples, ExampleWriter, Indices
-from tuneyard.trainer.data.ledger import Ledger
-from tuneyard.trainer.data.parallel import map_batches
-from tuneyard.trainer.data.readers import ReadOptions, TextUnit, read_file
-from tuneyard.trainer.data.records import BadFileError, Remark, Row
-from tuneyard.trainer.data.refusals import invalid
-from tuneyard.trainer.data.report import DataReport, FileReport, SplitReport
-from tuneyard.trainer.data.sources import DataFile, Side
-from tuneyard.trainer.data.streams import Rows, WindowCutter, write_blocks, write_windows
+
+from .encoding import Outcome, RowEncoder
+from .examples import Examples, ExampleWriter, Indices
+from .parallel import map_batches
+from .readers import ReadOptions, TextUnit, read_file
+from .records import BadFileError, Remark, Row
+from .refusals import invalid
+from .report.counts import DataReport, FileReport, SplitReport
+from .report.ledger import Ledger
+from .sources.files import DataFile, Side
+from .streams import Rows, WindowCutter, write_blocks, write_windows
 
 
 class Manifest(BaseModel):
@@ -92,12 +93,11 @@ class Builder:
             full.overlap = int(seen.sum())
             full.overlap_rows = eval_ledger.group(held_out, seen, Remark("overlap", "also in the training data"))
         self._on_progress(self._bytes_total, self._bytes_total)
-        inserted = sorted(self._encoders["train"].turns.inserted) if ledger.shapes["chat"] else []
         return Manifest(
             report=full,
             fingerprint=_fingerprint(train, held_out),
             end_token_ids=sorted(ledger.end_ids),
-            template_token_ids=sorted(self._encoder.encoder.tokenizer.convert_tokens_to_ids(inserted)),
+            template_token_ids=self._encoders["train"].chats.inserted_ids if ledger.shapes["chat"] else [],
         )
 
     def _wanted_examples(self) -> int | None:

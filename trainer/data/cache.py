@@ -14,7 +14,8 @@ from filelock import FileLock
 from tuneyard.core.files import hidden_twin, publish_folder, remove_partials
 from tuneyard.core.settings import CacheSettings
 from tuneyard.core.storage.scratch import hold, trim
-from tuneyard.trainer.hashing import file_hash, text_hash
+
+from ..hashing import file_hash, text_hash
 
 _SIZES = "sizes.json"
 

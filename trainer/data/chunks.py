@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tuneyard.trainer.data.records import Ids
-from tuneyard.trainer.data.text_encoder import TextEncoder
+from .records import Ids
+from .text_encoder import TextEncoder
 
 CHUNK_CHARACTERS = 1 << 16
 _CONTEXT_CHARACTERS = 32

@@ -5,9 +5,10 @@ from rich.console import Console
 from rich.text import Text
 
 from tuneyard.core.text import printable
-from tuneyard.trainer.data.examples import Examples
-from tuneyard.trainer.data.prepare import PreparedData
-from tuneyard.trainer.data.report import Preview, SplitReport, counted, describe_groups
+
+from .examples import Examples
+from .prepare import PreparedData
+from .report.counts import Preview, SplitReport, counted, describe_groups
 
 _BINS = 8
 _BAR_WIDTH = 36

@@ -9,7 +9,7 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from tuneyard.trainer.data.records import IGNORE_INDEX, Ids, Tokens
+from .records import IGNORE_INDEX, Ids, Tokens
 
 Indices = NDArray[np.int64]
 
@@ -20,6 +20,7 @@ _FACTS = {
     "file": pa.int32(),
     "line": pa.int64(),
     "digest": pa.uint64(),
+    "continues": pa.bool_(),
 }
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), **_FACTS})
 _BATCH_TOKENS = 1 << 21
@@ -51,12 +52,13 @@ class ExampleWriter:
                 self._flush()
                 self._writer.close()
 
-    def add(self, example: Tokens, file: int, line: int, full_length: int = 0) -> None:
+    def add(self, example: Tokens, file: int, line: int, full_length: int = 0, *, continues: bool = False) -> None:
+        """With `continues`, it joins the group of the example before."""
         length = len(example.input_ids)
         targets = int(np.count_nonzero(example.labels != IGNORE_INDEX))
         digest = xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
         self._examples.append(example)
-        self._facts.append((length, targets, max(length, full_length), file, line, digest))
+        self._facts.append((length, targets, max(length, full_length), file, line, digest, continues))
         self.count += 1
         self._tokens += length
         if self._tokens >= _BATCH_TOKENS or len(self._examples) >= _BATCH_EXAMPLES:
@@ -98,6 +100,11 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @property
+    def group_starts(self) -> Indices:
+        """Where each group begins. A group is one chat's examples, which train together, or else a single example."""
+        return np.flatnonzero(~self.column("continues"))
 
     def sample(self, most: int, seed: int) -> Indices:
         """Random indices, without repeats. RandomState's stream is frozen, so they survive an upgrade of numpy."""

@@ -8,21 +8,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.runs import JobWarning
 from tuneyard.core.settings import CacheSettings
-from tuneyard.core.spec import Spec
-from tuneyard.trainer.data.build import Builder, Manifest, open_examples
-from tuneyard.trainer.data.cache import cached_folder, code_identity, keep_for
-from tuneyard.trainer.data.encoding import RowEncoder
-from tuneyard.trainer.data.examples import Examples
-from tuneyard.trainer.data.findings import for_user, has_chats, reason_to_stop, template_warnings
-from tuneyard.trainer.data.parallel import one_core_per_thread
-from tuneyard.trainer.data.previews import previews
-from tuneyard.trainer.data.prompts import PromptEncoder
-from tuneyard.trainer.data.report import DataReport
-from tuneyard.trainer.data.sources import Side, Sources
-from tuneyard.trainer.data.templates import default_template
-from tuneyard.trainer.data.text_encoder import text_encoder
-from tuneyard.trainer.hashing import text_hash
+from tuneyard.core.spec import BLOCK_LENGTH, Spec
+
+from ..hashing import text_hash
+from .build import Builder, Manifest, open_examples
+from .cache import cached_folder, code_identity, keep_for
+from .chat.templates import default_template
+from .encoding import RowEncoder
+from .examples import Examples
+from .parallel import one_core_per_thread
+from .prompts import PromptEncoder
+from .report.counts import DataReport
+from .report.findings import for_user, has_chats, reason_to_stop
+from .report.previews import previews
+from .sources.files import Side, Sources
+from .text_encoder import text_encoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,6 +37,8 @@ class PreparedData:
     train: Examples
     eval: Examples | None
     report: DataReport
+    warnings: list[JobWarning]
+    """What the job should say of its data."""
     fingerprint: str
     """A hash of the ids and labels of both sets. It does not depend on how or where the files are stored."""
     revisions: dict[str, str]
@@ -50,7 +54,7 @@ def prepare_data(
     spec: Spec,
     tokenizer: PreTrainedTokenizerBase,
     *,
-    max_length: int,
+    context: int | None,
     vocab_size: int,
     locations: Mapping[str, Path],
     cache: CacheSettings,
@@ -64,6 +68,7 @@ def prepare_data(
     `on_report` is also called before raising for broken rows or missing targets. If there are chats and the tokenizer
     has no template, it gets the default one.
     """
+    max_length = spec.data.max_length or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
     if (spec.evaluation.stride or 0) > max_length:
         raise RunError(
             ErrorCode.INVALID_SPEC,
@@ -77,7 +82,7 @@ def prepare_data(
     content = sources.identity()
 
     def checked_report(manifest: Manifest) -> DataReport:
-        warnings = sources.warnings + (template_warnings(encoder) if has_chats(manifest.report) else [])
+        warnings = sources.warnings + (encoder.chats.warnings() if has_chats(manifest.report) else [])
         report = for_user(manifest.report, [file.name for file in sources.files], warnings)
         if error := reason_to_stop(report, spec):
             on_report(report)
@@ -109,6 +114,7 @@ def prepare_data(
         train=train,
         eval=held_out,
         report=report,
+        warnings=[],
         fingerprint=manifest.fingerprint,
         revisions=sources.revisions,
         is_chat=bool(report.shapes.get("chat")),
@@ -130,5 +136,5 @@ def _key(spec: Spec, encoder: RowEncoder, vocab_size: int, content: str) -> str:
         sorted((name, str(token)) for name, token in encoder.encoder.tokenizer.special_tokens_map.items()),
     )
     return text_hash(
-        code_identity(), content, encoder.encoder.identity(), *encoder.template.sources, options, repr(others)
+        code_identity(), content, encoder.encoder.identity(), *encoder.chats.identity(), options, repr(others)
     )

@@ -3,18 +3,15 @@
 Each becomes an example of the prompt and one stand-in token, whose place the teacher's continuation will take.
 """
 
-from itertools import dropwhile
-
 import numpy as np
 
 from tuneyard.core.spec import Spec
-from tuneyard.trainer.data.chunks import Chunk
-from tuneyard.trainer.data.encoding import Outcome, RowEncoder
-from tuneyard.trainer.data.records import IGNORE_INDEX, Chat, Ids, Remark, Tokens, UnusableRowError
-from tuneyard.trainer.data.shapes import Shapes
-from tuneyard.trainer.data.text_encoder import Span, TextEncoder
 
-_STAND_IN = {"role": "assistant", "content": "Answer"}
+from .chunks import Chunk
+from .encoding import Outcome, RowEncoder
+from .records import IGNORE_INDEX, Chat, Ids, Tokens
+from .rows.shapes import Shapes
+from .text_encoder import TextEncoder
 
 
 class PromptEncoder(RowEncoder):
@@ -22,6 +19,7 @@ class PromptEncoder(RowEncoder):
         assert spec.data.from_teacher is not None
         super().__init__(spec, encoder, max_length, vocab_size)
         self.shapes = Shapes(spec.data.columns, vocab_size, needs_response=False)
+        self._train_on_all = spec.data.train_on == "all"
         self._characters = spec.data.from_teacher.prompt_characters
 
     def _encode_texts(self, texts: list[tuple[Outcome, str]]) -> None:
@@ -30,14 +28,9 @@ class PromptEncoder(RowEncoder):
             framed = self.framed(ids, Chunk(text, "", first=True, last=False))
             self._finish_prompt(outcome, framed, {self.encoder.end_id}, is_trained=True)
 
-    def _with_targets(self, chat: Chat, remarks: list[Remark]) -> Chat:
-        asked = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat.messages)))[::-1]
-        if not any(message["content"].strip() for message in asked if message["role"] != "system"):
-            raise UnusableRowError("empty", "the prompt is empty")
-        return Chat([*asked, _STAND_IN], [False] * len(asked) + [True], chat.tools)
-
-    def _finish_chat(self, outcome: Outcome, ids: Ids, spans: list[Span]) -> None:
-        self._finish_prompt(outcome, ids[: spans[-1][0]], self._stop_ids, is_trained=self._train_on_all)
+    def _encode_chat(self, outcome: Outcome, chat: Chat) -> None:
+        prompt = self.chats.prompt(chat, outcome.remarks)
+        self._finish_prompt(outcome, prompt, self.chats.stop_ids, is_trained=self._train_on_all)
 
     def _finish_tokens(self, outcome: Outcome, row: Tokens) -> None:
         """The prompt is what the labels leave out at the start, or else the whole row."""

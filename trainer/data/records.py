@@ -1,7 +1,7 @@
 """What a row is on its way from a file to an example, and the ways in which it can fall out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,8 @@ class Chat:
     trained: list[bool]
     """Per message: whether it is an assistant turn to learn from."""
     tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuneyard.trainer.data.chunks import Chunk, cut_into_chunks, encode_chunks
-from tuneyard.trainer.data.encoding import RowEncoder
-from tuneyard.trainer.data.examples import ExampleWriter
-from tuneyard.trainer.data.ledger import Ledger
-from tuneyard.trainer.data.parallel import map_batches
-from tuneyard.trainer.data.records import (
+from .chunks import Chunk, cut_into_chunks, encode_chunks
+from .encoding import RowEncoder
+from .examples import ExampleWriter
+from .parallel import map_batches
+from .records import (
     IGNORE_INDEX,
     BrokenRowError,
     Ids,
@@ -21,6 +20,7 @@ from tuneyard.trainer.data.records import (
     Tokens,
     UnusableRowError,
 )
+from .report.ledger import Ledger
 
 Rows = Iterator[tuple[int, Row]]
 """Each row with the number of its file."""

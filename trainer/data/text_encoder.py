@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer
 
-from tuneyard.trainer.data.records import Ids
-from tuneyard.trainer.hashing import file_hash, text_hash
+from ..hashing import file_hash, text_hash
+from .records import Ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
-from tuneyard.trainer.data.templates import ChatTemplate
-from tuneyard.trainer.data.text_encoder import leading_ids
-from tuneyard.trainer.data.turns import TurnFinder
+
+from .chat.templates import ChatTemplate
+from .chat.turns import TurnFinder
+from .text_encoder import leading_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from typing import Any, Self
 
-from tuneyard.trainer.data.records import BrokenRowError, excerpt
+from .records import BrokenRowError, excerpt
 
 MAX_NESTING = 64
 TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep; flatten it"

@@ -16,9 +16,9 @@ from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.data import IGNORE_INDEX, Examples
 from tuneyard.trainer.data.cache import code_identity
 from tuneyard.trainer.data.examples import ExampleWriter
-from tuneyard.trainer.data.previews import previews
 from tuneyard.trainer.data.records import Tokens
-from tuneyard.trainer.data.report import DataReport, RowGroup, SplitReport
+from tuneyard.trainer.data.report.counts import DataReport, RowGroup, SplitReport
+from tuneyard.trainer.data.report.previews import previews
 from tuneyard.trainer.distillation.generation import Generator, Request
 from tuneyard.trainer.modeling.building import stop_token_ids
 from tuneyard.trainer.modeling.config import attention_heads
@@ -98,7 +98,7 @@ class TeacherData:
         options = spec.data.from_teacher
         assert options is not None
         generator = Generator(model, options, stop_token_ids(model.generation_config), len(self.run.tokenizer))
-        longest = min(spec.data.max_length, self.run.longest + options.max_new_tokens)
+        longest = min(self.run.data.report.max_length, self.run.longest + options.max_new_tokens)
         size = self.ranks.from_main(lambda: _batch_size(model, longest, self.run))
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         mine, left = batches[self.ranks.index :: self.ranks.count], len(missing) / sum(map(len, prompts.values()))
@@ -108,7 +108,7 @@ class TeacherData:
 
         def request(side: str, index: int) -> Request:
             prompt = prompts[side].take([index])[0].input_ids[:-1].tolist()
-            room = min(options.max_new_tokens, spec.data.max_length - len(prompt))
+            room = min(options.max_new_tokens, self.run.data.report.max_length - len(prompt))
             return Request(prompt, room, [spec.training.seed, _SIDES.index(side), index])
 
         for number, keys in enumerate(mine):

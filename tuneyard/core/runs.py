@@ -163,6 +163,15 @@ class WarningCode(StrEnum):
     NOT_COMPILED = "not_compiled"
     KERNEL_FALLBACK = "kernel_fallback"
     SLOW_NETWORK = "slow_network"
+    ROWS_DROPPED = "rows_dropped"
+    ROWS_CUT = "rows_cut"
+    DATA = "data"
+    CHAT_TEMPLATE = "chat_template"
+    MODEL = "model"
+    EXPORT = "export"
+    COMPRESSION_LOSS = "compression_loss"
+    SETTINGS_CHANGED = "settings_changed"
+    EXAMPLES_CHANGED = "examples_changed"
 
 
 class JobWarning(BaseModel):

@@ -7,9 +7,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tuneyard.trainer.data.readers.decoding import open_bytes
-from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row
-from tuneyard.trainer.data.values import parse_json
+from ..records import BadFileError, BrokenRowError, Row
+from ..values import parse_json
+from .decoding import open_bytes
 
 _BATCH_ROWS = 128
 _BATCH_BYTES = 1 << 20

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
-from tuneyard.trainer.data.records import BadFileError
+from ..records import BadFileError
 
 MAX_ROW_CHARACTERS = 16 << 20
 HEAD_CHARACTERS = 1 << 20

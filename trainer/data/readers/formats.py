@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TextIO
 
-from tuneyard.trainer.data.readers import arrow, json_rows, plain_text, tables
-from tuneyard.trainer.data.readers.decoding import (
+from ..records import BadFileError, Row, RunningText
+from ..report.counts import FileReport
+from . import arrow, json_rows, plain_text, tables
+from .decoding import (
     HEAD_CHARACTERS,
     choose_encoding,
     is_binary,
@@ -14,8 +16,6 @@ from tuneyard.trainer.data.readers.decoding import (
     open_text,
     read_errors,
 )
-from tuneyard.trainer.data.records import BadFileError, Row, RunningText
-from tuneyard.trainer.data.report import FileReport
 
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),

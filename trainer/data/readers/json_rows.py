@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from tuneyard.trainer.data.messages import is_message
-from tuneyard.trainer.data.readers.decoding import MAX_ROW_CHARACTERS, numbered_lines, too_long
-from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row, excerpt
-from tuneyard.trainer.data.report import FileReport
-from tuneyard.trainer.data.values import JSON_DECODER, TOO_DEEP, is_too_deep, parse_json, syntax_problem
+from ..records import BadFileError, BrokenRowError, Row, excerpt
+from ..report.counts import FileReport
+from ..rows.messages import is_message
+from ..values import JSON_DECODER, TOO_DEEP, is_too_deep, parse_json, syntax_problem
+from .decoding import MAX_ROW_CHARACTERS, numbered_lines, too_long
 
 _START = re.compile(r'\s*(?:\[\s*)*\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 # An export's envelope, such as {"version": 2, "data": [{...}]}, up to the opening of its list.

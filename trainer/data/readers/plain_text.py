@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal, TextIO
 
-from tuneyard.trainer.data.readers.decoding import MAX_ROW_CHARACTERS, numbered_lines
-from tuneyard.trainer.data.records import BadFileError, Row, Text
+from ..records import BadFileError, Row, Text
+from .decoding import MAX_ROW_CHARACTERS, numbered_lines
 
 TextUnit = Literal["paragraph", "line", "file", "raw_line"]
 """`raw_line` is the perplexity protocol's row: a blank line is an empty row, and the others keep their newline."""

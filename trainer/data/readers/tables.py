@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from tuneyard.trainer.data.readers.decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, numbered_lines, too_long
-from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Row, excerpt
-from tuneyard.trainer.data.report import FileReport, counted
-from tuneyard.trainer.data.values import ConflictingKeys
+from ..records import BadFileError, BrokenRowError, Row, excerpt
+from ..report.counts import FileReport, counted
+from ..values import ConflictingKeys
+from .decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, numbered_lines, too_long
 
 HeaderTest = Callable[[Iterable[str]], bool]
 

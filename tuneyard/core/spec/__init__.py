@@ -1,7 +1,8 @@
 """The job spec. It imports without torch, so that the API and the CLI can validate it."""
 
+from tuneyard.core.spec.columns import Columns
 from tuneyard.core.spec.compression import BasisSharing, Calibration, Compression, Quantize
-from tuneyard.core.spec.data import DEFAULT_MAX_LENGTH, Columns, Data, FromTeacher, HubDataset
+from tuneyard.core.spec.data import BLOCK_LENGTH, Data, FromTeacher, HubDataset, Source
 from tuneyard.core.spec.job import Spec
 from tuneyard.core.spec.methods import CrossEntropyLoss, DistillLoss, GemLoss, Lora, Loss, Weighting
 from tuneyard.core.spec.model import ContextExtension, ModelOptions
@@ -9,7 +10,7 @@ from tuneyard.core.spec.resources import Resources
 from tuneyard.core.spec.training import EarlyStopping, Profile, Training
 
 __all__ = [
-    "DEFAULT_MAX_LENGTH",
+    "BLOCK_LENGTH",
     "BasisSharing",
     "Calibration",
     "Columns",
@@ -28,6 +29,7 @@ __all__ = [
     "Profile",
     "Quantize",
     "Resources",
+    "Source",
     "Spec",
     "Training",
     "Weighting",

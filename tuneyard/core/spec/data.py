@@ -2,11 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
+from tuneyard.core.spec.columns import Columns
 from tuneyard.core.spec.types import Count, Name, Reference, Section, json_kind, refuse
 
-DEFAULT_MAX_LENGTH = 2048
+# Of blocks, parts of documents and evaluation windows, where the spec has no `max_length`.
+BLOCK_LENGTH = 2048
 
 
 class HubDataset(Section):
@@ -26,31 +28,29 @@ DataSource = Annotated[
     Annotated[Reference, Tag("<text>")] | Annotated[HubDataset, Tag("<object>")],
     Discriminator(json_kind, custom_error_type="source", custom_error_message="should be a file or a hub dataset"),
 ]
+
+
+class Source(Section):
+    """A source with settings of its own."""
+
+    source: DataSource
+    """Any of the forms of `data.train`, but not a list."""
+    columns: Columns | None = None
+    """In place of `data.columns`."""
+    encoding: Name | None = None
+    """In place of `data.encoding`."""
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1
+    """How often an epoch takes each of its examples. 0.5 takes a half of them, chosen by the seed."""
+    max_examples: Count | None = None
+    """Take no more than this many of its examples, the first in file order, before `weight` applies."""
+
+
 DataSources = Annotated[
     Annotated[Reference, Tag("<text>")]
     | Annotated[HubDataset, Tag("<object>")]
     | Annotated[list[DataSource], Field(min_length=1, max_length=1000), Tag("<list>")],
     Discriminator(json_kind),
 ]
-
-
-class Columns(Section):
-    """Which column or key holds what. A path such as `answers.text.0` reaches inside a value."""
-
-    messages: Name | None = None
-    """A chat's turns."""
-    tools: Name | None = None
-    """The tools that a chat may call."""
-    system: Name | None = None
-    """A system message."""
-    prompt: Name | None = None
-    """The user's message."""
-    input: Name | None = None
-    """More of the user's message, as in Alpaca's rows."""
-    response: Name | None = None
-    """The answer to train on."""
-    text: Name | None = None
-    """Plain text."""
 
 
 class FromTeacher(Section):
@@ -73,8 +73,9 @@ class Data(Section):
     """Held-out data, in the same forms."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
     """The share of `train` to hold out in place of `eval`, chosen by the seed. Each side gets at least one example."""
-    max_length: Annotated[int, Field(ge=2, le=2**24)] = DEFAULT_MAX_LENGTH
-    """In tokens. Longer examples are cut on the right and reported. The default is capped at the model's context."""
+    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
+    """In tokens. Longer examples are cut on the right and reported. Null cuts nothing: a chat may fill the model's
+    context, and text comes in parts of 2,048 tokens."""
     max_examples: Count | None = None
     """Train on no more than this many examples, the first in file order. Later rows are counted, not checked. With
     `eval_fraction`, enough more are read to leave this many for training."""
@@ -84,6 +85,10 @@ class Data(Section):
     """Which tokens of a chat are targets. `all` takes every one, whatever a turn's `weight`."""
     columns: Columns = Columns()
     """Needed only where detection goes wrong."""
+    system: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
+    """A system message for every chat that has none."""
+    template_options: Annotated[dict[str, JsonValue], Field(max_length=100)] = {}
+    """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
     chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
     """A Jinja template to use and export in place of the model's."""
     text_mode: Literal["documents", "blocks"] = "documents"
@@ -123,6 +128,10 @@ class Data(Section):
     @property
     def eval_sources(self) -> list[str | HubDataset]:
         return listed(self.eval)
+
+    def settings_of(self, sources: str | HubDataset | list[str | HubDataset] | None) -> list[Source]:
+        """Each of `train` or `eval`, with the columns and the encoding that apply to it."""
+        return [Source(source=each, columns=self.columns, encoding=self.encoding) for each in listed(sources)]
 
     @property
     def has_eval(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from tuneyard.core.spec.compression import Calibration, Compression, Quantize
-from tuneyard.core.spec.data import Data, HubDataset, listed
+from tuneyard.core.spec.data import BLOCK_LENGTH, Data, HubDataset, listed
 from tuneyard.core.spec.methods import CrossEntropyLoss, DistillLoss, Lora, Loss
 from tuneyard.core.spec.model import Model, ModelOptions, as_options
 from tuneyard.core.spec.resources import Resources
@@ -60,7 +60,7 @@ class Spec(Section):
         for key, needed in needs_eval.items():
             if needed and not self.data.has_eval:
                 refuse("needs evaluation data; set data.eval or data.eval_fraction", key=key)
-        if (self.evaluation.stride or 0) > self.data.max_length:
+        if (self.evaluation.stride or 0) > (self.data.max_length or BLOCK_LENGTH):
             refuse("would skip text; use a stride of at most data.max_length", key="evaluation.stride")
         if self.batching == "sort" and not self.data.shuffle:
             refuse('"sort" reorders examples, but data.shuffle is false; change one of them', key="batching")

@@ -8,8 +8,9 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.text import printable
-from tuneyard.trainer.data.records import BrokenRowError, Message
-from tuneyard.trainer.data.text_encoder import leading_ids
+
+from ..records import BrokenRowError, Message
+from ..text_encoder import leading_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

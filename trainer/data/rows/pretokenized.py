@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tuneyard.trainer.data.records import IGNORE_INDEX, BrokenRowError, Ids, Remark, Tokens, excerpt
-from tuneyard.trainer.data.values import Fields, is_blank, structured
+from ..records import IGNORE_INDEX, BrokenRowError, Ids, Remark, Tokens, excerpt
+from ..values import Fields, is_blank, structured
 
 
 def read_tokens(fields: Fields, vocab_size: int, remarks: list[Remark]) -> Tokens:

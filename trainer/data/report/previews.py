@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tuneyard.trainer.data.examples import Example, Examples
-from tuneyard.trainer.data.records import IGNORE_INDEX
-from tuneyard.trainer.data.report import FileReport, Piece, Preview
+from ..examples import Example, Examples
+from ..records import IGNORE_INDEX
+from .counts import FileReport, Piece, Preview
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from tuneyard.core.text import printable
-from tuneyard.trainer.data.readers import FORMAT_OF_SUFFIX, format_suffix
-from tuneyard.trainer.data.refusals import invalid, not_found
-from tuneyard.trainer.data.report import counted
+
+from ..readers import FORMAT_OF_SUFFIX, format_suffix
+from ..refusals import invalid, not_found
+from ..report.counts import counted
 
 SPLIT_WORDS = {
     "train": ("train", "training"),

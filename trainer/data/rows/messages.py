@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tuneyard.trainer.data.records import BrokenRowError, Chat, Message, excerpt
-from tuneyard.trainer.data.values import Fields, as_text, is_blank, plain_name, structured
+from ..records import BrokenRowError, Chat, Message, excerpt
+from ..values import Fields, as_text, is_blank, plain_name, structured
 
 _ROLE_KEYS = ("role", "from", "speaker")
 _SPELLINGS = {

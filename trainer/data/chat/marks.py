@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuneyard.trainer.data.records import BrokenRowError, Message
-from tuneyard.trainer.data.templates import ChatTemplate
+from ..records import BrokenRowError, Message
+from .templates import ChatTemplate
 
 # Digits and tildes pass unchanged through trim, upper and tojson.
 _MARK = re.compile(r"~7150394826:(\d+):(\d+)~")

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuneyard.core.spec import Columns
-from tuneyard.trainer.data.messages import is_message, read_chat
-from tuneyard.trainer.data.pretokenized import read_tokens
-from tuneyard.trainer.data.records import BrokenRowError, Chat, Record, Remark, RunningText, Text, excerpt
-from tuneyard.trainer.data.values import Fields, as_text, is_blank, plain_name, structured
+
+from ..records import BrokenRowError, Chat, Record, Remark, RunningText, Text, excerpt
+from ..values import Fields, as_text, is_blank, plain_name, structured
+from .messages import is_message, read_chat
+from .pretokenized import read_tokens
 
 USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),

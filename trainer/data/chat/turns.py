@@ -8,10 +8,11 @@ import json
 from typing import Any, NamedTuple
 
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.trainer.data.marks import Rendering, render_with_places, with_marks, without_marks
-from tuneyard.trainer.data.records import BrokenRowError, Chat, Message, Remark
-from tuneyard.trainer.data.templates import ChatTemplate
-from tuneyard.trainer.data.text_encoder import Span, any_of, shared_length
+
+from ..records import BrokenRowError, Chat, Message, Remark
+from ..text_encoder import Span, any_of, shared_length
+from .marks import Rendering, render_with_places, with_marks, without_marks
+from .templates import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": "Answer"}

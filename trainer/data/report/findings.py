@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
 from tuneyard.core.text import printable
-from tuneyard.trainer.data.encoding import RowEncoder
-from tuneyard.trainer.data.report import DataReport, RowGroup, SplitReport, counted, describe_groups
-from tuneyard.trainer.data.templates import FIXED_DATE, default_template
+
+from .counts import DataReport, RowGroup, SplitReport, counted, describe_groups
 
 
 def _splits(report: DataReport) -> list[SplitReport]:
@@ -16,32 +15,6 @@ def _splits(report: DataReport) -> list[SplitReport]:
 
 def has_chats(report: DataReport) -> bool:
     return any(split.shapes.get("chat") for split in _splits(report))
-
-
-def template_warnings(encoder: RowEncoder) -> list[str]:
-    tokenizer = encoder.encoder.tokenizer
-    warnings = []
-    if not tokenizer.chat_template or tokenizer.chat_template == default_template(tokenizer):
-        warnings.append(
-            'The model has no chat template of its own, so the default one ("### User:", "### Assistant:") is used and '
-            "exported. data.chat_template sets another."
-        )
-    if not encoder.turns.has_end_marker:
-        warnings.append(
-            f"The chat template ends no turn with a special token, so {tokenizer.eos_token} is added after each chat's "
-            "last answer. Otherwise the model could not learn to stop."
-        )
-    if encoder.turns.missing_header:
-        warnings.append(
-            "The chat template ignores add_generation_prompt, so at inference it will not write "
-            f"{encoder.turns.missing_header!r} before an answer. Add that in data.chat_template."
-        )
-    if encoder.template.reads_clock:
-        warnings.append(
-            f"The chat template writes today's date. Training uses {FIXED_DATE:%Y-%m-%d}, so that every attempt of a "
-            "job sees the same tokens."
-        )
-    return warnings
 
 
 def for_user(stored: DataReport, names: Sequence[str], warnings: Sequence[str]) -> DataReport:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from tuneyard.trainer.data.examples import Examples
-from tuneyard.trainer.data.records import Remark
-from tuneyard.trainer.data.report import FileReport, RowGroup, SplitReport
+from ..examples import Examples
+from ..records import Remark
+from .counts import FileReport, RowGroup, SplitReport
 
 _MOST_GROUPS = 1000
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from tuneyard.core.spec import Data, HubDataset
+from tuneyard.core.spec import Data, HubDataset, Source
 from tuneyard.core.text import printable
-from tuneyard.trainer.data import hub
-from tuneyard.trainer.data.folders import list_folder
-from tuneyard.trainer.data.readers import format_suffix
-from tuneyard.trainer.data.refusals import not_found
-from tuneyard.trainer.hashing import remembered_file_hash, text_hash
+
+from ...hashing import remembered_file_hash, text_hash
+from ..readers import format_suffix
+from ..refusals import not_found
+from . import hub
+from .folders import list_folder
 
 Side = Literal["train", "eval"]
 
@@ -20,6 +21,8 @@ Side = Literal["train", "eval"]
 class DataFile:
     name: str
     side: Side
+    source: Source
+    """The entry of the spec that names it. The files of one entry have the same object."""
     suffix: str
     path: Path
     remote: hub.HubFile | None = None
@@ -36,16 +39,13 @@ class Sources:
         self.warnings: list[str] = []
         self.revisions: dict[str, str] = {}
         self._cache = cache
-        sides: dict[Side, list[str | HubDataset]] = {
-            "train": data.train_sources,
-            "eval": data.eval_sources,
-        }
-        for side, sources in sides.items():
-            for source in sources:
-                if isinstance(source, str):
-                    self._add_local(source, locations.get(source), side)
+        sides: dict[Side, list[Source]] = {"train": data.settings_of(data.train), "eval": data.settings_of(data.eval)}
+        for side, entries in sides.items():
+            for entry in entries:
+                if isinstance(entry.source, str):
+                    self._add_local(entry, entry.source, locations.get(entry.source), side)
                 else:
-                    self._add_hub(source, pinned, side)
+                    self._add_hub(entry, entry.source, pinned, side)
 
     def identity(self) -> str:
         """A hash of the files' content. A commit stands for a hub file, so a cache hit downloads nothing."""
@@ -63,7 +63,7 @@ class Sources:
             raise not_found(f"{file.name} cannot be read: {error.strerror}. Check its permissions.") from error
         return remembered_file_hash(file.path, self._cache)
 
-    def _add_local(self, source: str, path: Path | None, side: Side) -> None:
+    def _add_local(self, entry: Source, source: str, path: Path | None, side: Side) -> None:
         try:
             if path is None or not path.exists():
                 raise not_found(f"{source} does not exist. Check the path in data.{side}, or upload the file again.")
@@ -78,13 +78,13 @@ class Sources:
                 raise not_found(f"{source} is neither a file nor a folder. Save the data to a file, and name that.")
         except OSError as error:
             raise not_found(f"{source} cannot be read: {error.strerror}. Check its permissions.") from error
-        self.files += [DataFile(printable(name), side, format_suffix(file.name), file) for name, file in found]
+        self.files += [DataFile(printable(name), side, entry, format_suffix(file.name), file) for name, file in found]
 
-    def _add_hub(self, source: HubDataset, pinned: Mapping[str, str], side: Side) -> None:
+    def _add_hub(self, entry: Source, source: HubDataset, pinned: Mapping[str, str], side: Side) -> None:
         key = f"{source.dataset}@{source.revision}" if source.revision else source.dataset
         files = hub.list_split(source, self.revisions.get(key) or pinned.get(key), self._cache, self.warnings)
         self.revisions[key] = files[0].commit
         self.files += [
-            DataFile(printable(f"{file.dataset}/{file.path}"), side, format_suffix(file.path), Path(), file)
+            DataFile(printable(f"{file.dataset}/{file.path}"), side, entry, format_suffix(file.path), Path(), file)
             for file in files
         ]

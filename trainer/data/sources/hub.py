@@ -16,10 +16,11 @@ from pydantic import BaseModel
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import write_atomically
 from tuneyard.core.spec import HubDataset
-from tuneyard.trainer.data.folders import SPLIT_WORDS, in_natural_order, is_data_file, is_hidden, split_of
-from tuneyard.trainer.data.readers import format_suffix
-from tuneyard.trainer.data.refusals import not_found
-from tuneyard.trainer.hashing import text_hash
+
+from ...hashing import text_hash
+from ..readers import format_suffix
+from ..refusals import not_found
+from .folders import SPLIT_WORDS, in_natural_order, is_data_file, is_hidden, split_of
 
 _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}")
 

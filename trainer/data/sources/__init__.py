@@ -1,0 +1,1 @@
+"""Finding the files that a spec names, on disk or on the hub."""
