@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import Source, Spec
 from tuneyard.core.spec_parsing import SpecError, parse_spec, parse_yaml
 
 # Anything else is text as it was typed. YAML would cut `run #2` short, and read `no` as false.
@@ -15,6 +15,7 @@ _NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None}
 # Where a name stands for an object that holds it.
 _MODELS = ("model", "loss.teacher")
+_DATA = re.compile(r"(data\.train|data\.eval|compression\.calibration\.data)(\.\d+)?")
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -40,9 +41,9 @@ def override(document: object, overrides: Sequence[str]) -> Spec:
     pairs = list(map(split_override, overrides))
 
     def parse(as_text: set[str]) -> Spec:
-        changed = dict(document)
+        changed = document
         for key, text in pairs:
-            _set(changed, key, text if key in as_text else parse_value(text))
+            changed = _with_value(changed, key.split("."), 0, text if key in as_text else parse_value(text))
         return parse_spec(changed)
 
     try:
@@ -57,15 +58,24 @@ def override(document: object, overrides: Sequence[str]) -> Spec:
         raise SpecError(*[each for each in first.problems if each.field in still_wrong] or error.problems) from None
 
 
-def _set(document: dict[str, Any], key: str, value: object) -> None:
-    *parents, last = key.split(".")
-    section = document
-    for depth, name in enumerate(parents, 1):
-        path, inner = ".".join(parents[:depth]), section.get(name)
-        if isinstance(inner, str) and path in _MODELS:
-            inner = {"name": inner}
-        if not isinstance(inner, dict | None):
-            raise SpecError.at(key, f"cannot be set, since {path} is not an object; set {path} as a whole")
-        section[name] = dict(inner or {})
-        section = section[name]
-    section[last] = value
+def _with_value(section: Any, path: list[str], depth: int, value: object) -> Any:
+    """A copy of what lies at `path[:depth]`, in which the rest of the path leads to the value."""
+    if depth == len(path):
+        return value
+    key, parent, name = ".".join(path), ".".join(path[:depth]), path[depth]
+    if isinstance(section, list):
+        if name not in map(str, range(len(section))):
+            advice = f"name an item from 0 to {len(section) - 1}, or set" if section else "set"
+            raise SpecError.at(key, f"cannot be set, since {parent} is a list; {advice} {parent} as a whole")
+        return [
+            _with_value(item, path, depth + 1, value) if str(at) == name else item for at, item in enumerate(section)
+        ]
+    if isinstance(section, str) and parent in _MODELS:
+        section = {"name": section}
+    is_bare = isinstance(section, str) or (isinstance(section, dict) and "dataset" in section)
+    if is_bare and _DATA.fullmatch(parent) and name in Source.model_fields:
+        section = {"source": section}
+    if not isinstance(section, dict | None):
+        raise SpecError.at(key, f"cannot be set, since {parent} is not an object; set {parent} as a whole")
+    section = section or {}
+    return section | {name: _with_value(section.get(name), path, depth + 1, value)}

@@ -48,8 +48,8 @@ def _renamed(document: dict[str, Any], fields: Iterable[str], new_name: Callable
     def rename(value: Any) -> Any:
         if isinstance(value, list):
             return [rename(item) for item in value]
-        if isinstance(value, dict) and "name" in value:
-            return value | {"name": rename(value["name"])}
+        if isinstance(value, dict):
+            return value | {key: rename(value[key]) for key in ("name", "source") if key in value}
         return new_name(value) or value if isinstance(value, str) else value
 
     for field in fields:

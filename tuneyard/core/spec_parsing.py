@@ -134,10 +134,10 @@ def _unknown_key(section: list[str], key: str) -> Problem:
     if (*parent, key) in known_keys():
         return Problem(field=field, message=f"does not apply to this {'.'.join(parent)}.type; remove it or change that")
 
-    def closeness(known: tuple[str, ...]) -> float:
+    def closeness(known: tuple[str, ...]) -> tuple[float, int]:
         # A key in the wrong section is a likelier mistake than a wild misspelling, but a sibling wins a near tie.
         ratio = difflib.SequenceMatcher(None, key[:100].lower().rpartition(".")[2], known[-1]).ratio()
-        return ratio + 0.2 * (known[:-1] == parent)
+        return ratio + 0.2 * (known[:-1] == parent), -len(known)
 
     nearest = ".".join(max(known_keys(), key=closeness))
     return Problem(field=field, message=f"unknown key; the nearest known key is {nearest}", suggestion=nearest)

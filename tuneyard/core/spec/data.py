@@ -1,14 +1,25 @@
 """What a job trains on, and how it is read."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
 from tuneyard.core.spec.columns import Columns
 from tuneyard.core.spec.types import Count, Name, Reference, Section, json_kind, refuse
 
 # Of blocks, parts of documents and evaluation windows, where the spec has no `max_length`.
 BLOCK_LENGTH = 2048
+
+
+def _known_encoding(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        refuse('should be the name of a text encoding, such as "utf-8", "cp1251" or "shift_jis"')
+    return encoding
+
+
+Encoding = Annotated[Name, AfterValidator(_known_encoding)]
 
 
 class HubDataset(Section):
@@ -23,33 +34,61 @@ class HubDataset(Section):
     revision: Name | None = None
     """A branch, tag or commit."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, values: Any) -> Any:
+        for key in Source.model_fields if isinstance(values, dict) else ():
+            if key in values:
+                refuse(f'belongs outside the dataset, as in {{"source": {{"dataset": ...}}, "{key}": ...}}', key=key)
+        return values
 
-DataSource = Annotated[
-    Annotated[Reference, Tag("<text>")] | Annotated[HubDataset, Tag("<object>")],
-    Discriminator(json_kind, custom_error_type="source", custom_error_message="should be a file or a hub dataset"),
-]
+
+def _form(value: Any) -> str | None:
+    """None for an object that names no data."""
+    if isinstance(value, Source) or (isinstance(value, dict) and "source" in value):
+        return "<source>"
+    return None if isinstance(value, dict) and "dataset" not in value else json_kind(value)
+
+
+def _one_of_forms(forms: str) -> Discriminator:
+    return Discriminator(_form, custom_error_type="source", custom_error_message=f"should be {forms}")
+
+
+_Named = Annotated[Reference, Tag("<text>")]
+_OnHub = Annotated[HubDataset, Tag("<object>")]
+DataSource = Annotated[_Named | _OnHub, _one_of_forms('one file or folder, or a hub dataset as {"dataset": ...}')]
 
 
 class Source(Section):
     """A source with settings of its own."""
 
     source: DataSource
-    """Any of the forms of `data.train`, but not a list."""
+    """An uploaded file's id, a file, a folder, an `s3://` URL or a hub dataset."""
     columns: Columns | None = None
     """In place of `data.columns`."""
-    encoding: Name | None = None
+    encoding: Encoding | None = None
     """In place of `data.encoding`."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
     """How often an epoch takes each of its examples. 0.5 takes a half of them, chosen by the seed."""
     max_examples: Count | None = None
     """Take no more than this many of its examples, the first in file order, before `weight` applies."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, values: Any) -> Any:
+        for key in HubDataset.model_fields if isinstance(values, dict) else ():
+            if key in values:
+                inside = '"dataset": ...' if key == "dataset" else f'"dataset": ..., "{key}": ...'
+                refuse(f'is for a hub dataset, and belongs inside "source", as in {{"source": {{{inside}}}}}', key=key)
+        return values
 
+
+_FORMS = 'a file or folder, a hub dataset as {"dataset": ...}, or either with settings as {"source": ...}'
+_WithSettings = Annotated[Source, Tag("<source>")]
+_Entry = Annotated[_Named | _OnHub | _WithSettings, _one_of_forms(_FORMS)]
 DataSources = Annotated[
-    Annotated[Reference, Tag("<text>")]
-    | Annotated[HubDataset, Tag("<object>")]
-    | Annotated[list[DataSource], Field(min_length=1, max_length=1000), Tag("<list>")],
-    Discriminator(json_kind),
+    _Named | _OnHub | _WithSettings | Annotated[list[_Entry], Field(min_length=1, max_length=1000), Tag("<list>")],
+    _one_of_forms(f"{_FORMS}, or a list of them"),
 ]
 
 
@@ -68,7 +107,8 @@ class FromTeacher(Section):
 
 class Data(Section):
     train: DataSources
-    """An uploaded file's id, a file, a folder, an `s3://` URL or a hub dataset, or a list of them."""
+    """An uploaded file's id, a file, a folder, an `s3://` URL or a hub dataset; one of them as the `source` of an
+    object with its own settings; or a list of these."""
     eval: DataSources | None = None
     """Held-out data, in the same forms."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
@@ -96,22 +136,13 @@ class Data(Section):
     split_text_by: Literal["paragraph", "line", "file"] | None = None
     """What one document of a text file is. Null is a paragraph, or with blocks the whole file."""
     format: Literal["json", "csv", "text"] | None = None
-    """How to read files that are not Parquet or Arrow. Null goes by each file's content and name."""
-    encoding: Name | None = None
-    """The encoding of files without a byte-order mark, such as `cp1251`. Null detects UTF-8, UTF-16, Windows-1252."""
+    """How to read files that are not Parquet, Arrow or .xlsx. Null goes by each file's content and name."""
+    encoding: Encoding | None = None
+    """The encoding of files without a byte-order mark, such as `cp1251`. Null is UTF-8."""
     skip_invalid_rows: bool = False
     """Report broken rows and go on without them. Otherwise they stop the job before training."""
     from_teacher: FromTeacher | None = None
     """Train on a teacher's continuations of the rows' prompts."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode(encoding or "utf-8")
-        except (LookupError, ValueError):
-            refuse('should be the name of a text encoding, such as "utf-8", "cp1251" or "shift_jis"')
-        return encoding
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -129,16 +160,25 @@ class Data(Section):
     def eval_sources(self) -> list[str | HubDataset]:
         return listed(self.eval)
 
-    def settings_of(self, sources: str | HubDataset | list[str | HubDataset] | None) -> list[Source]:
+    def settings_of(self, sources: DataSources | None) -> list[Source]:
         """Each of `train` or `eval`, with the columns and the encoding that apply to it."""
-        return [Source(source=each, columns=self.columns, encoding=self.encoding) for each in listed(sources)]
+        return [
+            each.model_copy(
+                update={"columns": each.columns or self.columns, "encoding": each.encoding or self.encoding}
+            )
+            for each in _as_sources(sources)
+        ]
 
     @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.eval_fraction > 0
 
 
-def listed(sources: str | HubDataset | list[str | HubDataset] | None) -> list[str | HubDataset]:
-    if sources is None:
-        return []
-    return sources if isinstance(sources, list) else [sources]
+def listed(sources: DataSources | None) -> list[str | HubDataset]:
+    """What each entry names, without its settings."""
+    return [each.source for each in _as_sources(sources)]
+
+
+def _as_sources(sources: DataSources | None) -> list[Source]:
+    entries = [] if sources is None else sources if isinstance(sources, list) else [sources]
+    return [each if isinstance(each, Source) else Source.model_construct(source=each) for each in entries]
