@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ModelOptions
 from tuneyard.trainer.data import prompt_ids
+from tuneyard.trainer.data.chat.dialect import Dialect
 from tuneyard.trainer.data.chat.templates import ChatTemplate
 from tuneyard.trainer.data.records import BrokenRowError, Message
 from tuneyard.trainer.modeling.building import describe_keys, load_pretrained, stop_token_ids
@@ -85,7 +86,7 @@ class Conversation:
         if not self.is_chat:
             return prompt_ids(self._tokenizer, turns[-1]["content"], chat=False)
         try:
-            text = ChatTemplate(self._tokenizer).render([*self._opening, *turns], None, prompt=True)
+            text = Dialect(ChatTemplate(self._tokenizer)).render([*self._opening, *turns], prompt=True)
         except BrokenRowError as error:
             raise RunError(ErrorCode.MODEL_UNSUPPORTED, f"This model cannot take that chat: {error}.") from error
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

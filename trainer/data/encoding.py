@@ -42,7 +42,7 @@ class RowEncoder:
     def __init__(self, spec: Spec, encoder: TextEncoder, max_length: int, vocab_size: int) -> None:
         self.shapes = Shapes(spec.data.columns, vocab_size)
         self.encoder = encoder
-        self.chats = ChatEncoder(spec, encoder)
+        self.chats = ChatEncoder(spec, encoder, max_length)
         self.max_length = max_length
 
     def encode(self, values: Sequence[Any]) -> list[Outcome]:

@@ -1,10 +1,9 @@
-"""Text to token ids, from any thread, and from places in the text to places among the tokens."""
+"""Text to token ids, from any thread."""
 
 from __future__ import annotations
 
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 
 GUARD = "\ufdd0"
 """A noncharacter. Inside the text of a special token it prevents the match, and is removed before tokenizing."""
-
-Span = tuple[int, int]
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -69,40 +66,22 @@ class TextEncoder:
             *(file_hash(path) for path in files if path.is_file()),
         )
 
-    def encode(self, texts: Sequence[str]) -> list[Ids]:
-        return [np.array(self._ids(text), dtype=np.int32) for text in texts]
-
-    def encode_spans(
-        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], *, guarded: bool = False
-    ) -> list[tuple[Ids, list[Span]]]:
-        """Each text's ids, and for each span of characters the tokens that hold any of them."""
-        return [self._locate(text, marked) for text, marked in zip(texts, spans, strict=True)]
-
-    def _ids(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def _locate(self, text: str, spans: Sequence[Span]) -> tuple[Ids, list[Span]]:
-        # Without offsets, a place is found by how far the text before it gives the same tokens.
-        ids = self._ids(text)
-        located = []
-        for start, end in spans:
-            through = self._ids(text[:end])
-            same = shared_length(ids, through)
-            located.append((shared_length(ids, self._ids(text[:start])), min(same + (same < len(through)), len(ids))))
-        return np.array(ids, dtype=np.int32), located
+    def encode(self, texts: Sequence[str], *, guarded: bool = False) -> list[Ids]:
+        """`guarded` says that the texts hold guards, which needs `can_guard`."""
+        encoded = (self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+        return [np.array(ids, dtype=np.int32) for ids in encoded]
 
 
 class RustEncoder(TextEncoder):
-    """Uses its own copy of the Rust tokenizer, which has offsets and works outside the interpreter's lock."""
+    """Uses its own copy of the Rust tokenizer, which works outside the interpreter's lock."""
 
     can_guard = True
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer)
         self._definition = json.loads(tokenizer.backend_tokenizer.to_str())
-        # A post-processor would add tokens and trim the offsets.
+        # A post-processor would add tokens.
         self._definition.update(truncation=None, padding=None, post_processor=None)
-        self._swallowers = {token["id"] for token in self._definition["added_tokens"] if token["rstrip"]}
 
     def identity(self) -> str:
         return text_hash(json.dumps(self._definition))
@@ -124,25 +103,7 @@ class RustEncoder(TextEncoder):
         }
         return Tokenizer.from_str(json.dumps(self._definition | changes))
 
-    def encode(self, texts: Sequence[str]) -> list[Ids]:
-        encodings = self._plain.encode_batch_fast(list(texts), add_special_tokens=False)
+    def encode(self, texts: Sequence[str], *, guarded: bool = False) -> list[Ids]:
+        backend = self._guarding if guarded else self._plain
+        encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
-
-    def encode_spans(
-        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], *, guarded: bool = False
-    ) -> list[tuple[Ids, list[Span]]]:
-        if not texts:
-            return []
-        encodings = (self._guarding if guarded else self._plain).encode_batch(list(texts), add_special_tokens=False)
-        results = []
-        for text, marked, encoding in zip(texts, spans, encodings, strict=True):
-            ids, offsets = encoding.ids, encoding.offsets
-            located = []
-            for start, end in marked:
-                first = bisect_right(offsets, start, key=lambda offset: offset[1])
-                # A header's token that swallows the answer's leading spaces is still the header.
-                if first < len(ids) and ids[first] in self._swallowers and not text[start : offsets[first][1]].strip():
-                    first += 1
-                located.append((first, bisect_left(offsets, end, key=lambda offset: offset[0])))
-            results.append((np.array(ids, dtype=np.int32), located))
-        return results

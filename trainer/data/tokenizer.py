@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
 
+from .chat.dialect import Dialect
+from .chat.fitting import fit_template
 from .chat.templates import ChatTemplate
-from .chat.turns import TurnFinder
 from .text_encoder import leading_ids
 
 if TYPE_CHECKING:
@@ -28,10 +29,7 @@ def load_tokenizer(folder: Path, spec: Spec) -> PreTrainedTokenizerBase:
     wanted = dict.fromkeys(spec.model_options.special_tokens)
     if new := [token for token in wanted if token not in tokenizer.all_special_tokens]:
         tokenizer.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
-    if spec.data.chat_template is not None:
-        tokenizer.chat_template = spec.data.chat_template
-        # It is exported even if no row is a chat, so it is tried now.
-        TurnFinder(ChatTemplate(tokenizer))
+    fit_template(tokenizer, spec.data)
     return tokenizer
 
 
@@ -63,7 +61,7 @@ def _read(folder: Path, spec: Spec) -> PreTrainedTokenizerBase:
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, *, chat: bool) -> list[int]:
     """The ids from which a model trained on this tokenizer's examples should continue."""
     if chat:
-        text, lead = TurnFinder(ChatTemplate(tokenizer)).prompt(prompt), []
+        text, lead = Dialect(ChatTemplate(tokenizer)).render([{"role": "user", "content": prompt}], prompt=True), []
     else:
         text, lead = prompt, leading_ids(tokenizer)
     ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)

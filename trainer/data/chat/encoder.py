@@ -1,88 +1,119 @@
 """A chat as token ids and labels."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import dropwhile
 from typing import Any
 
-import numpy as np
-
+from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
 
-from ..records import IGNORE_INDEX, Chat, Ids, Remark, Tokens, UnusableRowError, require_unicode
+from ..records import BrokenRowError, Chat, Ids, Remark, Tokens, UnusableRowError, excerpt, require_unicode
 from ..text_encoder import GUARD, TextEncoder, any_of
-from .templates import FIXED_DATE, ChatTemplate, default_template
-from .turns import RenderedChat, TurnFinder
+from .endings import known_stops
+from .joining import join_turns
+from .templates import FIXED_DATE, HEADER_ADDED, ChatTemplate, is_default
+from .turns import Turn, Turns
 
-_STAND_IN = {"role": "assistant", "content": "Answer"}
+# Each answer's prompt is rendered anew, so the time grows with the square of their number.
+MOST_ANSWERS = 1000
 
 
 class ChatEncoder:
     """Keeps no state between chats, so several threads can use it at once."""
 
-    def __init__(self, spec: Spec, encoder: TextEncoder) -> None:
+    def __init__(self, spec: Spec, encoder: TextEncoder, most_tokens: int | None = None) -> None:
+        """An example of over `most_tokens` may come back without its end, and without the chat's later examples."""
         self.encoder = encoder
         self.template = ChatTemplate(encoder.tokenizer)
+        self._options = spec.data.template_options
+        self._wants_default = spec.data.chat_template == "default"
         self._train_on_all = spec.data.train_on == "all"
+        self._most_tokens = most_tokens
+        self._known_stops = known_stops(encoder.tokenizer)
+        self._turns_for = lru_cache(maxsize=64)(self._learn)
         special = {token.content for token in encoder.tokenizer.added_tokens_decoder.values() if token.special}
         self.literal = any_of([text for text in special - set(spec.model_options.special_tokens) if text.strip()])
 
+    def _learn(self, options: str) -> Turns:
+        return Turns(ChatTemplate(self.encoder.tokenizer, self._options | json.loads(options)), self._known_stops)
+
     @cached_property
-    def turns(self) -> TurnFinder:
+    def turns(self) -> Turns:
         """Made on the first chat, so that a faulty template is no obstacle to plain text."""
-        return TurnFinder(self.template)
+        try:
+            return self._learn("{}")
+        except BrokenRowError as error:
+            raise unusable_template(error) from error
 
     @cached_property
     def stop_ids(self) -> set[int]:
-        return set(self.encoder.tokenizer.convert_tokens_to_ids(list(self.turns.stops)))
+        """Those that may end an answer. A row's own options can bring out another of the model's."""
+        stops = {*self.turns.endings.stops, *self._known_stops}
+        return set(self.encoder.tokenizer.convert_tokens_to_ids(list(stops)))
 
     @property
     def inserted_ids(self) -> list[int]:
         """The added tokens that the template writes."""
-        return sorted(self.encoder.tokenizer.convert_tokens_to_ids(list(self.turns.inserted)))
+        return sorted(self.encoder.tokenizer.convert_tokens_to_ids(list(self.turns.written_tokens())))
 
     def identity(self) -> list[str]:
-        return list(self.template.sources)
+        return [*self.template.sources, *self._known_stops]
 
     def examples(self, chat: Chat, remarks: list[Remark]) -> list[Tokens]:
         """One, or several where the template rewrites history, in the order of their answers. None is cut."""
-        rendered, guarded = self._render(self._with_targets(chat, remarks), remarks)
-        [(ids, spans)] = self.encoder.encode_spans([rendered.text], [rendered.spans], guarded=guarded)
-        labels = ids.copy() if self._train_on_all else np.full_like(ids, IGNORE_INDEX)
-        for start, end in spans:
-            labels[start:end] = ids[start:end]
-        return [Tokens(ids, labels)]
+        chat = self._with_targets(chat, remarks)
+        if sum(chat.trained) > MOST_ANSWERS:
+            raise BrokenRowError(f"the chat has over {MOST_ANSWERS:,} answers; split it into shorter chats")
+        turns = self._turns_of(chat, remarks)
+        examples = self._join(chat, remarks, lambda chat, noted: turns.of(chat, noted, to_the_end=self._train_on_all))
+        if not examples:
+            raise UnusableRowError("no_targets", "the chat has no answer to a question")
+        return examples
 
     def prompt(self, chat: Chat, remarks: list[Remark]) -> Ids:
         """What inference builds to get the chat's last answer, or its next."""
         asked = list(dropwhile(lambda message: message["role"] == "assistant", reversed(chat.messages)))[::-1]
         if not any(message["content"].strip() for message in asked if message["role"] != "system"):
             raise UnusableRowError("empty", "the prompt is empty")
-        chat = replace(chat, messages=[*asked, _STAND_IN], trained=[False] * len(asked) + [True])
-        rendered, guarded = self._render(chat, remarks)
-        [(ids, spans)] = self.encoder.encode_spans([rendered.text], [rendered.spans], guarded=guarded)
-        return ids[: spans[-1][0]]
+        chat = replace(chat, messages=asked, trained=[False] * len(asked))
+        turns = self._turns_of(chat, remarks)
+        [example] = self._join(chat, remarks, lambda chat, noted: [Turn(turns.prompt(chat, noted), None)])
+        return example.input_ids
 
-    def _render(self, chat: Chat, remarks: list[Remark]) -> tuple[RenderedChat, bool]:
-        """The rendered chat, and whether it holds guards."""
+    def _turns_of(self, chat: Chat, remarks: list[Remark]) -> Turns:
+        usual = self.turns
+        for name in chat.options:
+            if not self.template.mentions(name):
+                remarks.append(Remark("unused_option", f"the chat template has no option {excerpt(name)}"))
+        return self._turns_for(json.dumps(chat.options, sort_keys=True, default=str)) if chat.options else usual
+
+    def _join(
+        self, chat: Chat, remarks: list[Remark], render: Callable[[Chat, list[Remark]], Iterable[Turn]]
+    ) -> list[Tokens]:
         literals: dict[str, None] = {}
 
         def guard(text: str) -> str:
-            literals.update(dict.fromkeys(found := self.literal.findall(text)))
+            literals.update(dict.fromkeys(found := self.literal.findall(require_unicode(text))))
             return self.literal.sub(lambda match: match[0][0] + GUARD + match[0][1:], text) if found else text
 
         messages, tools = _map_strings([chat.messages, chat.tools], guard)
-        rendered = self.turns.render(chat, remarks)
-        require_unicode(rendered.text)
-        if literals and self.encoder.can_guard and all(len(literal) > 1 for literal in literals):
-            guarded = self.turns.render(Chat(messages, chat.trained, tools), [])
+        _map_strings(chat.options, require_unicode)
+        noted: list[Remark] = []
+        turns = render(chat, noted)
+        is_guarded = bool(literals) and self.encoder.can_guard and all(len(literal) > 1 for literal in literals)
+        if is_guarded:
+            plain, guarded = list(turns), list(render(replace(chat, messages=messages, tools=tools), []))
             # If they differ, the template itself gives the token a meaning, as some do with a thought's end.
-            if guarded.text.replace(GUARD, "") == rendered.text:
-                remarks += map(_kept_as_text, literals)
-                return guarded, True
-        remarks += map(read_as_token, literals)
-        return rendered, False
+            is_guarded = list(map(_without_guards, guarded)) == list(map(_without_guards, plain))
+            turns = guarded if is_guarded else plain
+        examples = join_turns(
+            turns, self.encoder, guarded=is_guarded, train_on_all=self._train_on_all, most_tokens=self._most_tokens
+        )
+        remarks += [*dict.fromkeys(noted), *map(_kept_as_text if is_guarded else read_as_token, literals)]
+        return examples
 
     def _with_targets(self, chat: Chat, remarks: list[Remark]) -> Chat:
         said = [bool(message["content"].strip() or "tool_calls" in message) for message in chat.messages]
@@ -102,20 +133,20 @@ class ChatEncoder:
     def warnings(self) -> list[str]:
         tokenizer = self.encoder.tokenizer
         warnings = []
-        if not tokenizer.chat_template or tokenizer.chat_template == default_template(tokenizer):
+        if is_default(tokenizer) and not self._wants_default:
             warnings.append(
                 'The model has no chat template of its own, so the default one ("### User:", "### Assistant:") is '
                 "used and exported. data.chat_template sets another."
             )
-        if not self.turns.has_end_marker:
+        if not self.turns.endings.has_marker:
             warnings.append(
                 f"The chat template ends no turn with a special token, so {tokenizer.eos_token} is added after "
-                "each chat's last answer. Otherwise the model could not learn to stop."
+                "each answer. Otherwise the model could not learn to stop."
             )
-        if self.turns.missing_header:
+        if self.template.mentions(HEADER_ADDED):
             warnings.append(
-                "The chat template ignores add_generation_prompt, so at inference it will not write "
-                f"{self.turns.missing_header!r} before an answer. Add that in data.chat_template."
+                "The chat template ignores add_generation_prompt. It is trained and exported with the header of an "
+                "answer added, so use the exported template at inference."
             )
         if self.template.reads_clock:
             warnings.append(
@@ -123,6 +154,17 @@ class ChatEncoder:
                 "attempt of a job sees the same tokens."
             )
         return warnings
+
+
+def unusable_template(error: BrokenRowError) -> RunError:
+    return RunError(
+        ErrorCode.DATA_INVALID,
+        f'Even on a plain question and answer, {error}. Set data.chat_template to a working template, or to "default".',
+    )
+
+
+def _without_guards(turn: Turn) -> tuple[str, str]:
+    return turn.prompt.replace(GUARD, ""), turn.answer.text.replace(GUARD, "") if turn.answer else ""
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import datetime
+import inspect
 import json
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.text import printable
 
-from ..records import BrokenRowError, Message
+from ..records import BrokenRowError, Message, excerpt
 from ..text_encoder import leading_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Tools = list[dict[str, Any]] | None
+
+USE_ANOTHER = 'set data.chat_template to one that does, such as "default"'
 
 # It needs no new tokens, so a base model can learn it without growing, also under LoRA.
 _DEFAULT_TEMPLATE = r"""{%- if tools %}
@@ -35,6 +41,8 @@ _DEFAULT_TEMPLATE = r"""{%- if tools %}
     {{- '### Assistant:\n' }}
 {%- endif %}"""
 
+HEADER_ADDED = "{# The header of an answer. #}"
+
 FIXED_DATE = datetime.datetime(2025, 1, 1)
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -44,11 +52,45 @@ def default_template(tokenizer: PreTrainedTokenizerBase) -> str:
     return ("{{- bos_token }}\n" if starts_with_bos else "") + _DEFAULT_TEMPLATE
 
 
+def is_default(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return not tokenizer.chat_template or _DEFAULT_TEMPLATE in tokenizer.chat_template
+
+
+def as_generation_prompt(header: str) -> str:
+    """Jinja code for the end of a template that has none."""
+    return f"{HEADER_ADDED}{{% if add_generation_prompt %}}{{{{ {header!r} }}}}{{% endif %}}"
+
+
+def each_template(tokenizer: PreTrainedTokenizerBase, before: str = "", after: str = "") -> str | dict[str, str]:
+    """The tokenizer's template, or all of its named ones, with Jinja code around."""
+    source = tokenizer.chat_template or default_template(tokenizer)
+
+    def changed(text: str) -> str:
+        # Jinja drops a newline at the very end, and would keep it before more code.
+        return before + (text.removesuffix("\n") + after if after else text)
+
+    return {name: changed(text) for name, text in source.items()} if isinstance(source, dict) else changed(source)
+
+
+def as_defaults(options: Mapping[str, Any]) -> str:
+    """Jinja code that sets each variable which the caller leaves out. It writes nothing."""
+    return "".join(
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
+        for name, value in options.items()
+    )
+
+
 class ChatTemplate:
     """Renders as `apply_chat_template` does, but the same on any day: a resumed job must see the same tokens."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer = tokenizer
+        self.options = dict(options or {})
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        reserved = {"messages", *arguments, *tokenizer.special_tokens_map} - {"documents"}
+        for name in self.options:
+            if name in reserved or not (name.isascii() and name.isidentifier()):
+                raise BrokenRowError(f"{excerpt(name)} cannot be an option of a chat template; remove it")
         source = tokenizer.chat_template or default_template(tokenizer)
         named: dict[str, str] = source if isinstance(source, dict) else {"default": source}
         plain = named.get("default") or next(iter(named.values()))
@@ -58,15 +100,20 @@ class ChatTemplate:
         )
         self.reads_clock = self.sources != originals
 
-    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None, *, prompt: bool = False) -> str:
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self.sources)
+
+    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **options: Any) -> str:
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages,
+            # As a batch, since a single chat may not be empty, and the prompt of a greeting is.
+            texts: list[str] = self.tokenizer.apply_chat_template(
+                [messages],
                 tools=tools,
                 chat_template=self.sources[tools is not None],
                 add_generation_prompt=prompt,
                 tokenize=False,
+                **self.options | options,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BrokenRowError(f"the chat template fails: {printable(str(error)[:200])}") from error
-        return text
+        return texts[0]

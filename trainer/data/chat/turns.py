@@ -1,251 +1,140 @@
-"""Finding the assistant's turns in the full rendering of a chat, for any template.
+"""Each answer of a chat as text, beside the prompt that inference builds for it.
 
-A turn starts where the template's generation prompt stops, since that is where the model takes over at inference,
-and ends with its end marker. Both are learnt by rendering sample chats; generation markers are not needed.
+The prompt is the template's own, for the messages before the answer. The answer is what the template adds for one
+more message. No `{% generation %}` markers are needed.
 """
 
-import json
-from typing import Any, NamedTuple
-
-from tuneyard.core.errors import ErrorCode, RunError
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..records import BrokenRowError, Chat, Message, Remark
-from ..text_encoder import Span, any_of, shared_length
-from .marks import Rendering, render_with_places, with_marks, without_marks
-from .templates import ChatTemplate
+from .dialect import Dialect
+from .endings import Answer, Endings
+from .marks import after_mark, mark, with_mark
+from .samples import ANSWER, NEXT_QUESTION, QUESTION, RESULT, TOOLS, calling
+from .seams import shared_start
+from .templates import USE_ANOTHER, ChatTemplate, Tools
+from .thoughts import Thoughts
 
-_QUESTION = {"role": "user", "content": "Question"}
-_ANSWER = {"role": "assistant", "content": "Answer"}
-_FUNCTION = {"name": "look_up_sample", "arguments": {"word": "yard"}}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "sample001", "type": "function", "function": _FUNCTION}],
-}
-_RESULT = {"role": "tool", "content": "Result", "name": "look_up_sample", "tool_call_id": "sample001"}
-_SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
-_TOOLS = [{"type": "function", "function": {"name": "look_up_sample", "description": "Look", "parameters": _SCHEMA}}]
-
-_NO_TOOL_CALLS = (
-    "the chat template does not render tool calls, so the model would learn an empty answer; "
-    "set data.chat_template to one that does, or use a model that has one"
-)
+# A shorter text may be in a prompt by chance.
+_DISTINCTIVE = 16
+_WHOSE = {"system": "the system message", "user": "a user's message", "tool": "a tool's result"}
 
 
-class Header(NamedTuple):
-    """The text from the end of a message to the start of the answer to it."""
-
+class Turn(NamedTuple):
     prompt: str
-    """As at inference, where it may open a thought that finished turns leave out."""
-    always: str
-    """The part that every finished turn has."""
+    answer: Answer | None
+    """None for the messages after the last answer."""
 
 
-class RenderedChat(NamedTuple):
-    text: str
-    spans: list[Span]
+class Turns:
+    def __init__(self, template: ChatTemplate, known_stops: list[str]) -> None:
+        self.dialect = Dialect(template)
+        self.endings = Endings(self.dialect, known_stops)
+        self._thoughts = Thoughts(self.dialect)
 
+    def written_tokens(self) -> set[str]:
+        """The added tokens that examples may hold, whatever their messages say."""
+        texts = [
+            self.dialect.sample([QUESTION, ANSWER, NEXT_QUESTION, ANSWER]),
+            self.dialect.sample([QUESTION, ANSWER]),
+            self.dialect.sample([QUESTION], prompt=True),
+            self.dialect.sample([QUESTION, calling(1)], TOOLS),
+            self.dialect.sample([QUESTION, calling(1), RESULT, ANSWER], TOOLS),
+        ]
+        return {token for text in texts for token in self.endings.added.findall(text)} | self.endings.stops
 
-class TurnFinder:
-    def __init__(self, template: ChatTemplate) -> None:
-        self.template = template
-        tokenizer = template.tokenizer
-        self._end_token: str = tokenizer.eos_token
-        added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        self._special = {text for text, token in added.items() if token.special}
-        self._added = any_of(list(added))
-        self._headers: dict[str, Header] = {}
-        self._arguments_as_text = False
-        self._renders_arguments = True
+    def prompt(self, chat: Chat, remarks: list[Remark]) -> str:
+        """For the answer that would follow the chat."""
+        chat = self.dialect.arranged(chat, remarks)
+        return self._checked(chat.messages, chat.tools, 0, remarks, prompt=True)
 
-        self.inserted: set[str] = set()
-        """The added tokens that the template writes."""
-        self.stops: set[str] = set()
-        """The markers on which generation should stop."""
-        self.missing_header = ""
-        """The header of an answer, if the template has no generation prompt that writes it."""
-        self._markers: set[str] = set()
-        try:
-            self._learn_turns()
-        except BrokenRowError as error:
-            raise RunError(
-                ErrorCode.DATA_INVALID,
-                f"Even on a plain question and answer, {error}. Set data.chat_template to the text of a working "
-                "Jinja template.",
-            ) from error
-        self.has_end_marker = bool(self._markers)
-        if not self.has_end_marker:
-            self.stops = {self._end_token}
-            self.inserted.add(self._end_token)
-        self._learn_tool_calls()
-        self._marker = any_of(list(self._markers))
-
-    def prompt(self, question: str) -> str:
-        return self.template.render([{"role": "user", "content": question}], None, prompt=True) + self.missing_header
-
-    def render(self, chat: Chat, remarks: list[Remark]) -> RenderedChat:
-        messages = self._adapt(chat.messages)
-        rendering = render_with_places(self.template, messages, chat.tools)
-        self._check_complete(chat, rendering, remarks)
-        text, spans = rendering.text, []
+    def of(self, chat: Chat, remarks: list[Remark], *, to_the_end: bool) -> Iterator[Turn]:
+        """The trained turns. `to_the_end` adds the whole chat, if something follows the last of them."""
+        chat = self.dialect.arranged(chat, remarks)
+        messages, seen = chat.messages, 0
         for index in (index for index, trained in enumerate(chat.trained) if trained):
-            start = self._start(messages, chat.tools, rendering, index)
-            spans.append((start, self._end(messages, chat.tools, rendering, index)))
-        if not self.has_end_marker and messages[-1]["role"] == "assistant":
-            text += self._end_token
-            if chat.trained[-1]:
-                spans[-1] = (spans[-1][0], len(text))
-        return RenderedChat(text, spans)
-
-    def _check_complete(self, chat: Chat, rendering: Rendering, remarks: list[Remark]) -> None:
-        for index, message in enumerate(chat.messages):
-            calls = message.get("tool_calls", [])
-            if any((index, number + 1) not in rendering.places for number in range(len(calls))):
-                raise BrokenRowError(_NO_TOOL_CALLS)
-            if calls and not self._renders_arguments:
-                raise BrokenRowError("the chat template leaves out the arguments of tool calls; set data.chat_template")
-            if message["content"].strip() and (index, 0) not in rendering.places:
-                lost = f"the chat template leaves out the text of a message from the {message['role']}"
-                if message["role"] != "system" and not calls:
-                    raise BrokenRowError(f"{lost}; set data.chat_template to one that renders it")
-                remarks.append(Remark("left_out_by_template", lost))
-            elif chat.trained[index] and rendering.end_of(index) is None:
-                raise BrokenRowError(f"the chat template leaves out message {index + 1}; set data.chat_template")
-            if chat.trained[index] and _reasoning(message) not in rendering.text:
-                remarks.append(Remark("left_out_by_template", "the chat template leaves out a turn's reasoning"))
-        if chat.tools and self.template.render(self._adapt(chat.messages), None) == rendering.text:
-            remarks.append(Remark("left_out_by_template", "the chat template leaves out the list of tools"))
-
-    def _start(self, messages: list[Message], tools: Any, rendering: Rendering, index: int) -> int:
-        text, inside = rendering.text, min(rendering.by_message[index])
-        after = rendering.end_of(index - 1)
-        if after is not None and after <= inside:
-            header = self._headers.get(messages[index - 1]["role"])
-            if header and text.startswith(header.always, after):
-                prompt = header.prompt
-            elif self.missing_header:
-                prompt = ""
-            else:
-                prompt = self._tail(messages[:index], tools, prompt=True)
-            if prompt:
-                return after + _shared_tags(prompt, text[after:inside])
-        # Nothing precedes the turn, or no generation prompt says where it starts.
-        content = messages[index]["content"].strip()
-        if (index, 0) in rendering.places and text.endswith(content, 0, inside):
-            return inside - len(content)
-        opening = self.missing_header or self._opening
-        if opening and (found := text.rfind(opening, 0, inside)) >= 0:
-            return found + len(opening)
-        raise BrokenRowError(f"the start of message {index + 1} cannot be found in the chat template's output")
-
-    def _end(self, messages: list[Message], tools: Any, rendering: Rendering, index: int) -> int:
-        text, inside = rendering.text, max(rendering.by_message[index])
-        following = [place for place in rendering.by_message.get(index + 1, []) if place >= inside]
-        limit = min(following, default=len(text))
-        if marker := self._marker.search(text, inside, limit):
-            return marker.end()
-        closing = self._tail(messages[: index + 1], tools, prompt=False)
-        return inside + len(closing[: shared_length(closing, text[inside:limit])].rstrip())
-
-    def _tail(self, messages: list[Message], tools: Any, *, prompt: bool) -> str:
-        """What the template writes after the last message, when the chat stops there."""
-        marked = [*messages[:-1], with_marks(messages[-1], 0)]
-        text, places = without_marks(self.template.render(marked, tools, prompt=prompt))
-        place = max(places.values(), default=len(text))
-        # The mark can change what follows it, in a template that looks at how a message ends.
-        real = self.template.render(messages, tools, prompt=prompt)
-        return real[place:] if real.startswith(text[:place]) else text[place:]
-
-    def _adapt(self, messages: list[Message]) -> list[Message]:
-        if not self._arguments_as_text:
-            return messages
-        return [_with_text_arguments(message) if "tool_calls" in message else message for message in messages]
-
-    def _sample(self, messages: list[Message], tools: Any = None) -> tuple[str, list[int]]:
-        rendering = render_with_places(self.template, messages, tools)
-        ends = [end for index in range(len(messages)) if (end := rendering.end_of(index)) is not None]
-        if len(ends) < len(messages):
-            raise BrokenRowError("the chat template leaves out a message")
-        self.inserted.update(self._added.findall(rendering.text))
-        return rendering.text, ends
-
-    def _learn_turns(self) -> None:
-        text, ends = self._sample([_QUESTION, _ANSWER])
-        last_header, last_closing = text[ends[0] : ends[1]].removesuffix(_ANSWER["content"]), text[ends[1] :]
-        try:
-            text, ends = self._sample([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
-            header, closing = text[ends[0] : ends[1]].removesuffix(_ANSWER["content"]), text[ends[1] : ends[2]]
-        except BrokenRowError:  # A template for one turn only.
-            header, closing = last_header, last_closing
-
-        prompt, bare = (self._tail([_QUESTION], None, prompt=flag) for flag in (True, False))
-        self.inserted.update(self._added.findall(prompt))
-        if prompt == bare and header.startswith(bare) and header[len(bare) :].strip():
-            prompt, self.missing_header = header, header[len(bare) :]
-        always = prompt[: min(shared_length(prompt, header), shared_length(prompt, last_header))]
-        self._headers["user"] = Header(prompt, always)
-        self._opening = always[shared_length(always, bare) :]
-
-        # Some templates end the whole chat with one more token, and some end its last turn differently.
-        if shared := self._added.findall(closing[: shared_length(closing, last_closing)]):
-            self.stops = {self._choose(shared)}
-        elif final := self._added.findall(last_closing):
-            self.stops = {self._choose(final)}
-            if earlier := self._added.match(closing):
-                self._markers.add(earlier[0])
-        self._markers |= self.stops
-
-    def _choose(self, tokens: list[str]) -> str:
-        if self._end_token in tokens:
-            return self._end_token
-        return next((token for token in tokens if token in self._special), tokens[0])
-
-    def _learn_tool_calls(self) -> None:
-        # Most templates take the arguments as an object. The rest fail on one, or print it as Python does.
-        for as_text in (False, True):
-            self._arguments_as_text = as_text
-            try:
-                text, ends = self._sample(self._adapt([_QUESTION, _CALL]), _TOOLS)
-            except BrokenRowError:
+            history = messages[:index]
+            is_greeting = all(message["role"] != "user" for message in history)
+            if is_greeting and not self._takes_greeting(history, messages[index], chat.tools):
+                why = "the chat template has no prompt for an answer before any question, so that is not trained on"
+                remarks.append(Remark("left_out_by_template", why))
                 continue
-            if str(_FUNCTION["arguments"]) not in text:
-                break
-        else:
-            self._arguments_as_text = False
-            return
-        self._renders_arguments = "yard" in text[ends[0] :]
-        closing = self._added.findall(text[ends[1] :])
-        if self.has_end_marker and closing and self._markers.isdisjoint(closing):
-            self._markers.add(closing[-1])
-            self.stops.add(closing[-1])
+            prompt = self._checked(history, chat.tools, seen, remarks, prompt=True)
+            yield Turn(prompt, self._answer(prompt, history, messages[index], chat.tools, remarks))
+            seen = index + 1
+        if to_the_end and seen < len(messages):
+            yield Turn(self._checked(messages, chat.tools, seen, remarks, prompt=False), None)
+
+    def _takes_greeting(self, history: list[Message], greeting: Message, tools: Tools) -> bool:
+        """Some templates write the system message and the tools into the first question."""
         try:
-            messages = self._adapt([_QUESTION, _CALL, _RESULT, _ANSWER])
-            text, ends = self._sample(messages, _TOOLS)
-            header = text[ends[2] : ends[3]].removesuffix(_ANSWER["content"])
-            prompt = header if self.missing_header else self._tail(messages[:3], _TOOLS, prompt=True)
-        except BrokenRowError:  # Rows with tool results will say so themselves.
-            return
-        self._headers["tool"] = Header(prompt, prompt[: shared_length(prompt, header)])
+            prompt = self._checked(history, tools, 0, [], prompt=True)
+            self._answer(prompt, history, greeting, tools, [])
+        except BrokenRowError:
+            return False
+        return bool(prompt)
+
+    def _checked(self, messages: list[Message], tools: Tools, seen: int, remarks: list[Remark], *, prompt: bool) -> str:
+        """Their rendering, which must hold each message from `seen` on. The others were in earlier prompts."""
+        text = self.dialect.render(messages, tools, prompt=prompt)
+        doubtful = {index for index in range(seen, len(messages)) if _is_doubtful(messages[index]["content"], text)}
+        if doubtful:
+            marked = [with_mark(each, index) if index in doubtful else each for index, each in enumerate(messages)]
+            found = self.dialect.render(marked, tools, prompt=prompt)
+            for index in sorted(doubtful):
+                if mark(index) not in found:
+                    _left_out(messages[index], remarks)
+        if tools and not seen and self.dialect.sample(messages, None, prompt=prompt) == text:
+            raise BrokenRowError(f"the chat template does not render the list of tools; remove it, or {USE_ANOTHER}")
+        return text
+
+    def _answer(
+        self, prompt: str, history: list[Message], message: Message, tools: Tools, remarks: list[Remark]
+    ) -> Answer:
+        text = self._addition(prompt, history, message, tools)
+        reasoning, bare = self._thoughts.split(message)
+        if reasoning:
+            self._thoughts.require_room(prompt)
+            without = self._addition(prompt, history, bare, tools)
+            if text.count(reasoning) <= without.count(reasoning):
+                text = self._thoughts.inserted(prompt, reasoning, without)
+                how = "the chat template drops an answer's reasoning, so it is trained as a thought before the answer"
+                remarks.append(Remark("reasoning_inserted", how))
+        said = bare["content"]
+        if _is_doubtful(said, text) and mark(0) not in self.dialect.render([*history, with_mark(bare, 0)], tools):
+            _left_out(message, remarks)
+        return self.endings.cut(self._thoughts.fitted(prompt, text), is_call="tool_calls" in message)
+
+    def _addition(self, prompt: str, history: list[Message], message: Message, tools: Tools) -> str:
+        """What the template writes for `message`, less what the prompt has written of it."""
+        whole = self.dialect.render([*history, message], tools)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The prompt has more than a finished turn does, or the history reads otherwise once it is answered.
+        tails: list[str | None] = [prompt, whole]
+        if history:
+            marked = [*history[:-1], with_mark(history[-1], 0)]
+            texts = (self.dialect.render(marked, tools, prompt=True), self.dialect.render([*marked, message], tools))
+            tails = [after_mark(text, 0) for text in texts]
+        header, turn = tails
+        if header is None or turn is None:
+            raise BrokenRowError(
+                f"message {len(history) + 1} cannot be found in what the chat template makes of it; "
+                "set data.chat_template"
+            )
+        start = turn.rfind(message["content"].strip())
+        return turn[shared_start(header, turn[:start] if start >= 0 else turn) :]
 
 
-def _reasoning(message: Message) -> str:
-    thought, closed, _ = message["content"].partition("</think>")
-    reasoning: str = message.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")
-    return reasoning.strip()
+def _is_doubtful(content: str, text: str) -> bool:
+    """Whether only a mark can show that `text` holds it."""
+    said = content.strip()
+    return bool(said) and (len(said) < _DISTINCTIVE or said not in text)
 
 
-def _shared_tags(prompt: str, text: str) -> int:
-    """How far the two agree. `<think>` and `<tool_call>` have nothing in common."""
-    length = shared_length(prompt, text)
-    opened = prompt.rfind("<", 0, length)
-    return opened if length < len(prompt) and opened > prompt.rfind(">", 0, length) else length
-
-
-def _with_text_arguments(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}}
-        for call in message["tool_calls"]
-        for function in [call["function"]]
-    ]
-    return message | {"tool_calls": calls}
+def _left_out(message: Message, remarks: list[Remark]) -> None:
+    if "tool_calls" not in message:
+        whose = _WHOSE.get(message["role"], "an assistant's message")
+        raise BrokenRowError(f"the chat template does not render {whose}; {USE_ANOTHER}")
+    remarks.append(Remark("left_out_by_template", "the chat template has no place for text beside a tool call"))

@@ -1,0 +1,96 @@
+"""Turns as examples. A turn joins the example before it if its prompt begins with that example, token for token."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..chunks import CHUNK_CHARACTERS
+from ..records import IGNORE_INDEX, Ids, Tokens
+from ..text_encoder import TextEncoder
+from .endings import Answer
+from .turns import Turn
+
+_LONGEST_TOKEN = 64
+
+
+class _Example:
+    def __init__(self, encoder: TextEncoder, guarded: bool) -> None:
+        self._encoder, self._guarded = encoder, guarded
+        self._parts: list[tuple[Ids, bool]] = []
+        self._text = ""
+        self._last: Answer | None = None
+        self._can_grow = True
+        self.prompt_length = 0
+
+    def leads_to(self, prompt: str) -> bool:
+        return self._can_grow and prompt.startswith(self._text)
+
+    def add(self, turn: Turn, most_characters: int | None) -> None:
+        prompt, answer = turn
+        news, context = prompt[len(self._text) :], self._last.stop if self._last else ""
+        both = news + (answer.text if answer else "")
+        asked, whole = self._encode(context, news[:most_characters], both[:most_characters])
+        self._parts.append((asked, False))
+        self.prompt_length = sum(len(ids) for ids, _ in self._parts)
+        self._last, self._can_grow = answer, False
+        if answer is None:
+            return
+        answered = whole[len(asked) :]
+        follows = np.array_equal(whole[: len(asked)], asked)
+        stop = np.int32(self._encoder.tokenizer.convert_tokens_to_ids(answer.stop))
+        if follows and stop in answered[-1:]:
+            self._text, self._can_grow = prompt + answer.text, True
+        elif most_characters is None or len(both) <= most_characters:
+            answered = np.append(self._apart(context, news, answer), stop)
+        self._parts.append((answered, True))
+
+    def _apart(self, context: str, news: str, answer: Answer) -> Ids:
+        """The answer, less its stop, in tokens that can follow the prompt's.
+
+        A prompt's last space merges with the answer's first word, into a token that inference cannot produce.
+        """
+        text = answer.text.removesuffix(answer.stop)
+        asked, whole = self._encode(context, news, news + text)
+        if np.array_equal(whole[: len(asked)], asked):
+            return whole[len(asked) :]
+        decode = self._encoder.tokenizer.decode
+        # Some tokenizers put a space before any text, which something else must then take.
+        tries = [self._encode(before, text)[0] for before in ("", "\n", answer.stop)]
+        expected = decode(whole.tolist())
+        return next((ids for ids in tries if decode([*asked.tolist(), *ids.tolist()]) == expected), tries[0])
+
+    def _encode(self, context: str, *texts: str) -> list[Ids]:
+        # Text after an added token is tokenized as it would be in the whole, whatever stands before that token.
+        skipped, *encoded = self._encoder.encode([context, *(context + text for text in texts)], guarded=self._guarded)
+        return [ids[len(skipped) :] for ids in encoded]
+
+    def tokens(self, trained_from: Ids | None) -> Tokens:
+        """With `trained_from`, every token is a target from where the example parts from those ids."""
+        parts = self._parts
+        if self._last and self._last.trailer:
+            parts = [*parts, (self._encode(self._last.stop, self._last.trailer)[0], False)]
+        ids = np.concatenate([part for part, _ in parts])
+        is_target = np.concatenate([np.full(len(part), trained) for part, trained in parts])
+        if trained_from is not None:
+            length = min(len(ids), len(trained_from))
+            is_target[int(np.argmax(np.append(ids[:length] != trained_from[:length], True))) :] = True
+        return Tokens(ids, np.where(is_target, ids, IGNORE_INDEX).astype(np.int32))
+
+
+def join_turns(
+    turns: Iterable[Turn], encoder: TextEncoder, *, guarded: bool, train_on_all: bool, most_tokens: int | None
+) -> list[Tokens]:
+    """What lies far past `most_tokens` is not tokenized, so a longer example is only known to be too long."""
+    most_characters = None if most_tokens is None else max(_LONGEST_TOKEN * most_tokens, 4 * CHUNK_CHARACTERS)
+    examples: list[_Example] = []
+    for turn in turns:
+        if not (examples and examples[-1].leads_to(turn.prompt)):
+            examples.append(_Example(encoder, guarded))
+        examples[-1].add(turn, most_characters)
+        if most_tokens is not None and examples[-1].prompt_length > most_tokens:
+            break
+    joined: list[Tokens] = []
+    for example in examples:
+        before = joined[-1].input_ids if joined else np.empty(0, dtype=np.int32)
+        joined.append(example.tokens(before if train_on_all else None))
+    return joined
