@@ -73,9 +73,10 @@ class Builder:
             else:
                 held_out = self._write("eval", folder, eval_ledger, None)
             eval_report = eval_ledger.rows_report()
-        elif data.eval_fraction and len(train) > 1:
-            chosen = self._choose_held_out(len(train))
-            report.held_out = eval_report.rows = len(chosen)
+        elif data.eval_fraction and len(train.group_starts) > 1:
+            groups = self._choose_held_out(len(train.group_starts))
+            report.held_out = eval_report.rows = len(groups)
+            chosen = train.members(groups)
             mask = np.isin(np.arange(len(train)), chosen)
             report.held_out_rows = ledger.group(train, mask, Remark("held_out", "held out by data.eval_fraction"))
             kept = np.flatnonzero(~mask)
@@ -89,16 +90,22 @@ class Builder:
         full = DataReport(max_length=self._encoder.max_length, **dict(ledger.with_examples(report, train)))
         if held_out is not None:
             full.eval = eval_ledger.with_examples(eval_report, held_out)
-            seen = np.isin(held_out.column("digest"), train.column("digest"))
+            seen = np.isin(held_out.group_digests(), train.group_digests())
             full.overlap = int(seen.sum())
-            full.overlap_rows = eval_ledger.group(held_out, seen, Remark("overlap", "also in the training data"))
+            remark = Remark("overlap", "also in the training data")
+            full.overlap_rows = eval_ledger.group(held_out, seen[held_out.group_numbers], remark)
         self._on_progress(self._bytes_total, self._bytes_total)
         return Manifest(
             report=full,
             fingerprint=_fingerprint(train, held_out),
-            end_token_ids=sorted(ledger.end_ids),
+            end_token_ids=self._in_order(ledger),
             template_token_ids=self._encoders["train"].chats.inserted_ids if ledger.shapes["chat"] else [],
         )
+
+    def _in_order(self, ledger: Ledger) -> list[int]:
+        """The trained end markers, with that of a chat's text answers first."""
+        first = self._encoders["train"].chats.stop_ids if ledger.shapes["chat"] else []
+        return [end_id for end_id in dict.fromkeys([*first, *sorted(ledger.end_ids)]) if end_id in ledger.end_ids]
 
     def _wanted_examples(self) -> int | None:
         """Enough to leave `max_examples` once the held-out share is taken."""
@@ -154,7 +161,7 @@ class Builder:
     ) -> None:
         def wanted() -> Rows:
             for file, row in rows:
-                if writer.count == limit:
+                if writer.groups == limit:
                     ledger.leave_unused(file, row.line)
                 else:
                     yield file, row
@@ -163,10 +170,12 @@ class Builder:
             return encoder.encode([row.value for _, row in batch])
 
         for (file, row), outcome in map_batches(encode, wanted(), lambda item: item[1].size, self._cores):
-            if writer.count == limit:
+            if writer.groups == limit:
                 ledger.leave_unused(file, row.line)
-            elif outcome.example is not None:
-                writer.add(outcome.example, file, row.line, outcome.full_length)
+            elif outcome.examples:
+                for number, example in enumerate(outcome.examples, 1):
+                    full_length = outcome.full_length if number == len(outcome.examples) else 0
+                    writer.add(example, file, row.line, full_length, continues=number > 1)
                 ledger.shapes[outcome.shape] += 1
                 ledger.end_ids |= outcome.end_ids
                 ledger.note(file, row.line, outcome.remarks)

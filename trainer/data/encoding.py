@@ -1,6 +1,6 @@
-"""One example from each row: token ids and labels, cut to the length limit."""
+"""The examples of each row: token ids and labels, cut to the length limit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +26,12 @@ from .text_encoder import TextEncoder
 
 @dataclass
 class Outcome:
-    """What became of a row: an example, or the reason why there is none."""
+    """What became of a row: its examples, or the reason why there are none."""
 
     shape: str = ""
-    example: Tokens | None = None
+    examples: list[Tokens] = field(default_factory=list)
     full_length: int = 0
+    """Of its longest example, if anything was cut."""
     end_ids: set[int] = field(default_factory=set)
     dropped: Remark | None = None
     remarks: list[Remark] = field(default_factory=list)
@@ -87,23 +88,26 @@ class RowEncoder:
         for (outcome, _), chunks, first in zip(texts, chunked, firsts, strict=True):
             parts = [first, *(encode_chunks(self.encoder, [chunk])[0] for chunk in chunks[1:])]
             ids = np.concatenate([self.framed(part, chunk) for part, chunk in zip(parts, chunks, strict=True)])
-            self._finish(outcome, Tokens(ids, ids), {self.encoder.end_id})
+            self._finish(outcome, [Tokens(ids, ids)], [self.encoder.end_id])
 
     def _encode_chat(self, outcome: Outcome, chat: Chat) -> None:
-        *_, example = self.chats.examples(chat, outcome.remarks)
-        self._finish(outcome, example, self.chats.stop_ids)
+        self._finish(outcome, self.chats.examples(chat, outcome.remarks), self.chats.stop_ids)
 
     def _finish_tokens(self, outcome: Outcome, row: Tokens) -> None:
-        self._finish(outcome, row, {self.encoder.end_id})
+        self._finish(outcome, [row], [self.encoder.end_id])
 
-    def _finish(self, outcome: Outcome, whole: Tokens, end_ids: set[int]) -> None:
-        labels = whole.labels[: self.max_length].copy()
-        labels[:1] = IGNORE_INDEX
-        if (labels != IGNORE_INDEX).any():
-            outcome.example = Tokens(whole.input_ids[: self.max_length].copy(), labels)
-            outcome.full_length = len(whole.input_ids)
-            outcome.end_ids = {end_id for end_id in end_ids if end_id in labels}
-        elif (whole.labels[self.max_length :] != IGNORE_INDEX).any():
+    def _finish(self, outcome: Outcome, group: Sequence[Tokens], end_ids: Iterable[int]) -> None:
+        for whole in group:
+            labels = whole.labels[: self.max_length].copy()
+            labels[:1] = IGNORE_INDEX
+            if (labels != IGNORE_INDEX).any():
+                outcome.examples.append(Tokens(whole.input_ids[: self.max_length].copy(), labels))
+                outcome.end_ids |= {end_id for end_id in end_ids if end_id in labels}
+        if (longest := max(len(whole.input_ids) for whole in group)) > self.max_length:
+            outcome.full_length = longest
+        if outcome.examples:
+            return
+        if any((whole.labels[self.max_length :] != IGNORE_INDEX).any() for whole in group):
             outcome.dropped = Remark(
                 "prompt_too_long",
                 f"the prompt alone fills the limit of {self.max_length} tokens; raise data.max_length",

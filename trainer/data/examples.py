@@ -35,7 +35,7 @@ class Example(NamedTuple):
 
 class ExampleWriter:
     def __init__(self, path: Path) -> None:
-        self.count = 0
+        self.groups = 0
         # Python's own file, so that a full disk raises an OSError with its errno.
         self._file = path.open("wb")
         self._writer = pa.ipc.new_stream(self._file, _SCHEMA)
@@ -59,7 +59,7 @@ class ExampleWriter:
         digest = xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
         self._examples.append(example)
         self._facts.append((length, targets, max(length, full_length), file, line, digest, continues))
-        self.count += 1
+        self.groups += not continues
         self._tokens += length
         if self._tokens >= _BATCH_TOKENS or len(self._examples) >= _BATCH_EXAMPLES:
             self._flush()
@@ -97,6 +97,8 @@ class Examples:
         self._starts = np.cumsum([0, *(len(offsets) - 1 for offsets, _, _ in self._batches)])
         self.lengths: Indices = self.column("length").astype(np.int64)
         self.target_counts: Indices = self.column("targets").astype(np.int64)
+        # A subset may lack a group's earlier examples.
+        self._continues = self.column("continues") & (np.diff(self._rows, prepend=self._rows[:1]) == 1)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -104,7 +106,23 @@ class Examples:
     @property
     def group_starts(self) -> Indices:
         """Where each group begins. A group is one chat's examples, which train together, or else a single example."""
-        return np.flatnonzero(~self.column("continues"))
+        return np.flatnonzero(~self._continues)
+
+    @property
+    def group_numbers(self) -> Indices:
+        """The group of each example, counted from 0."""
+        return np.cumsum(~self._continues) - 1
+
+    def members(self, groups: Indices) -> Indices:
+        """The examples of `groups`, in that order."""
+        bounds = np.append(self.group_starts, len(self))
+        starts, sizes = bounds[groups], np.diff(bounds)[groups]
+        members: Indices = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+        return members
+
+    def group_digests(self) -> NDArray[np.uint64]:
+        """Equal for groups of equal examples."""
+        return np.add.reduceat(self.column("digest"), self.group_starts)
 
     def sample(self, most: int, seed: int) -> Indices:
         """Random indices, without repeats. RandomState's stream is frozen, so they survive an upgrade of numpy."""

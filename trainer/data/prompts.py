@@ -3,6 +3,8 @@
 Each becomes an example of the prompt and one stand-in token, whose place the teacher's continuation will take.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from tuneyard.core.spec import Spec
@@ -38,10 +40,10 @@ class PromptEncoder(RowEncoder):
         prompt = row.input_ids[:first_target] if first_target > 1 else row.input_ids
         self._finish_prompt(outcome, prompt, {self.encoder.end_id}, is_trained=self._train_on_all)
 
-    def _finish_prompt(self, outcome: Outcome, prompt: Ids, end_ids: set[int], *, is_trained: bool) -> None:
+    def _finish_prompt(self, outcome: Outcome, prompt: Ids, end_ids: Iterable[int], *, is_trained: bool) -> None:
         ids = np.append(prompt, np.int32(self.encoder.end_id))
         labels = ids.copy()
         if not is_trained or len(ids) > self.max_length:
             labels[:-1] = IGNORE_INDEX
-        self._finish(outcome, Tokens(ids, labels), set())
+        self._finish(outcome, [Tokens(ids, labels)], [])
         outcome.end_ids = set(end_ids)

@@ -37,7 +37,7 @@ class WindowCutter:
 
     @property
     def is_full(self) -> bool:
-        return self._limit is not None and self._writer.count >= self._limit
+        return self._limit is not None and self._writer.groups >= self._limit
 
     def feed(self, ids: Ids, file: int, line: int) -> None:
         if not len(self._pending):

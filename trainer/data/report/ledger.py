@@ -61,7 +61,7 @@ class Ledger:
         )
 
     def with_examples(self, report: SplitReport, examples: Examples) -> SplitReport:
-        report.examples = len(examples)
+        report.examples = len(examples.group_starts)
         report.tokens = int(examples.lengths.sum())
         report.supervised_tokens = int(examples.target_counts.sum())
 
@@ -74,10 +74,11 @@ class Ledger:
                 message += ", or see data.text_mode and data.split_text_by"
             report.truncated_rows = self.group(examples, cut, Remark("too_long", message))
 
-        repeated = np.ones(len(examples), dtype=bool)
-        repeated[np.unique(examples.column("digest"), return_index=True)[1]] = False
+        repeated = np.ones(report.examples, dtype=bool)
+        repeated[np.unique(examples.group_digests(), return_index=True)[1]] = False
         report.duplicates = int(repeated.sum())
-        report.duplicate_rows = self.group(examples, repeated, Remark("duplicate", "the same as an earlier example"))
+        remark = Remark("duplicate", "the same as an earlier example")
+        report.duplicate_rows = self.group(examples, repeated[examples.group_numbers], remark)
         return report
 
     def _listed(self, groups: Groups) -> list[RowGroup]:
