@@ -125,10 +125,10 @@ class Builder:
     def _rows(self, side: Side, ledger: Ledger, text_unit: TextUnit) -> Rows:
         data = self._spec.data
         is_header = self._encoders[side].shapes.is_header
-        options = ReadOptions(data.format, data.encoding, text_unit, self._blocks, is_header)
         for number, file in enumerate(self._files):
             if file.side != side:
                 continue
+            options = ReadOptions(data.format, file.source.encoding, text_unit, self._blocks, is_header)
             report = ledger.files[number] = FileReport(source=str(number), format="")
             try:
                 for row in read_file(file.path, file.suffix, options, report, self._progress_of(number)):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tuneyard.core.spec import Data, HubDataset, Source
 from tuneyard.core.text import printable
@@ -21,8 +21,10 @@ Side = Literal["train", "eval"]
 class DataFile:
     name: str
     side: Side
+    index: int
+    """The place of its source in `data.train` or `data.eval`, from 0."""
     source: Source
-    """The entry of the spec that names it. The files of one entry have the same object."""
+    """That entry of the spec, with the columns and the encoding that apply to it."""
     suffix: str
     path: Path
     remote: hub.HubFile | None = None
@@ -33,6 +35,13 @@ class DataFile:
         return self.path.stat().st_size
 
 
+class _Found(NamedTuple):
+    name: str
+    suffix: str
+    path: Path
+    remote: hub.HubFile | None = None
+
+
 class Sources:
     def __init__(self, data: Data, locations: Mapping[str, Path], cache: Path, pinned: Mapping[str, str]) -> None:
         self.files: list[DataFile] = []
@@ -41,15 +50,28 @@ class Sources:
         self._cache = cache
         sides: dict[Side, list[Source]] = {"train": data.settings_of(data.train), "eval": data.settings_of(data.eval)}
         for side, entries in sides.items():
-            for entry in entries:
+            for index, entry in enumerate(entries):
                 if isinstance(entry.source, str):
-                    self._add_local(entry, entry.source, locations.get(entry.source), side)
+                    found = self._local_files(entry.source, locations.get(entry.source), side)
                 else:
-                    self._add_hub(entry, entry.source, pinned, side)
+                    found = self._hub_files(entry.source, pinned)
+                self.files += [
+                    DataFile(printable(file.name), side, index, entry, file.suffix, file.path, file.remote)
+                    for file in found
+                ]
 
     def identity(self) -> str:
-        """A hash of the files' content. A commit stands for a hub file, so a cache hit downloads nothing."""
-        return text_hash(*(f"{file.side} {file.suffix} {file.remote or self._hash(file)}" for file in self.files))
+        """A hash of the files' content and their sources' settings.
+
+        A commit stands for a hub file, so a cache hit downloads nothing.
+        """
+        return text_hash(
+            *(
+                f"{file.side} {file.index} {file.source.model_dump_json(exclude={'source'})} {file.suffix} "
+                f"{file.remote or self._hash(file)}"
+                for file in self.files
+            )
+        )
 
     def download(self) -> None:
         for file in self.files:
@@ -63,7 +85,7 @@ class Sources:
             raise not_found(f"{file.name} cannot be read: {error.strerror}. Check its permissions.") from error
         return remembered_file_hash(file.path, self._cache)
 
-    def _add_local(self, entry: Source, source: str, path: Path | None, side: Side) -> None:
+    def _local_files(self, source: str, path: Path | None, side: Side) -> list[_Found]:
         try:
             if path is None or not path.exists():
                 raise not_found(f"{source} does not exist. Check the path in data.{side}, or upload the file again.")
@@ -78,13 +100,10 @@ class Sources:
                 raise not_found(f"{source} is neither a file nor a folder. Save the data to a file, and name that.")
         except OSError as error:
             raise not_found(f"{source} cannot be read: {error.strerror}. Check its permissions.") from error
-        self.files += [DataFile(printable(name), side, entry, format_suffix(file.name), file) for name, file in found]
+        return [_Found(name, format_suffix(file.name), file) for name, file in found]
 
-    def _add_hub(self, entry: Source, source: HubDataset, pinned: Mapping[str, str], side: Side) -> None:
+    def _hub_files(self, source: HubDataset, pinned: Mapping[str, str]) -> list[_Found]:
         key = f"{source.dataset}@{source.revision}" if source.revision else source.dataset
         files = hub.list_split(source, self.revisions.get(key) or pinned.get(key), self._cache, self.warnings)
         self.revisions[key] = files[0].commit
-        self.files += [
-            DataFile(printable(f"{file.dataset}/{file.path}"), side, entry, format_suffix(file.path), Path(), file)
-            for file in files
-        ]
+        return [_Found(f"{file.dataset}/{file.path}", format_suffix(file.path), Path(), file) for file in files]
