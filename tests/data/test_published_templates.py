@@ -9,11 +9,13 @@ import re
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
+from transformers.utils import chat_template_utils
 
 from tests.data.samples import assistant, user
 from tuneyard.core.spec import Spec
@@ -115,7 +117,6 @@ def at_inference(tokenizer, messages, tools, options):
                 tools=tools,
                 add_generation_prompt=True,
                 tokenize=False,
-                strftime_now=FIXED_DATE.strftime,
                 **options,
             )
         except (TemplateError, TypeError):
@@ -139,7 +140,8 @@ def one_after_the_other(messages):
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_each_answer_follows_its_prompt_and_ends_with_a_stop(path, byte_pairs, tmp_path):
+def test_each_answer_follows_its_prompt_and_ends_with_a_stop(path, byte_pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: FIXED_DATE))
     tokenizer, published_stops = tokenizer_for(path, byte_pairs, tmp_path)
     chats = ChatEncoder(Spec.model_validate({"model": "tiny", "data": {"train": "a"}}), text_encoder(tokenizer))
 
@@ -150,9 +152,9 @@ def test_each_answer_follows_its_prompt_and_ends_with_a_stop(path, byte_pairs, t
             try:
                 examples = chats.examples(Chat(messages, trained, tools), remarks)
             except BrokenRowError as error:
-                if not (advice := re.search(r"\{(\w+): true\}", str(error))):
+                if not (advice := re.search(r"chat_template_kwargs to (\{.*\})", str(error))):
                     raise
-                options = {advice[1]: True}
+                options = json.loads(advice[1])
                 examples = chats.examples(Chat(messages, trained, tools, options), remarks)
         except BrokenRowError as error:
             # Only what inference cannot do either may be refused.
@@ -163,6 +165,9 @@ def test_each_answer_follows_its_prompt_and_ends_with_a_stop(path, byte_pairs, t
 
         reasons = {remark.reason for remark in remarks}
         messages = one_after_the_other(messages) if "calls_split" in reasons else messages
+        # A template that knows no thought in an answer's text gets it under its own key, as a server hands it back.
+        if name == "inline reasoning" and "Pondering" in (text := at_inference(tokenizer, messages[:3], None, options)):
+            messages = CHATS["reasoning"] if text.partition("GIVEN")[2].count("</think>") > 1 else messages
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         runs = list(trained_runs(examples))
         assert len(runs) == len(answers), name

@@ -1,11 +1,9 @@
 """The form in which a template wants its messages, learnt by trying each on a sample."""
 
-from typing import Any
-
 from ..records import BrokenRowError, Chat, Message, Remark
 from .calls import one_call_a_turn, with_ids, with_text_arguments
 from .samples import ANSWER, ARGUMENTS, FUNCTIONS, QUESTION, RESULT, TOOLS, calling
-from .templates import USE_ANOTHER, ChatTemplate, Tools
+from .templates import USE_ANOTHER, ChatTemplate, Options, Tools
 
 _SHORT_ID = 9
 
@@ -35,13 +33,19 @@ class Dialect:
         result = {key: value for key, value in RESULT.items() if key != "tool_call_id"}
         self._needs_ids = RESULT["content"] not in self.sample([QUESTION, nameless, result], TOOLS, prompt=True)
 
-    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **options: Any) -> str:
-        return self.template.render([self._spelled(message) for message in messages], tools, prompt=prompt, **options)
+    def render(
+        self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, options: Options = None
+    ) -> str:
+        return self.template.render(
+            [self._spelled(message) for message in messages], tools, prompt=prompt, options=options
+        )
 
-    def sample(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **options: Any) -> str:
+    def sample(
+        self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, options: Options = None
+    ) -> str:
         """Empty if the template does not take it."""
         try:
-            return self.render(messages, tools, prompt=prompt, **options)
+            return self.render(messages, tools, prompt=prompt, options=options)
         except BrokenRowError:
             return ""
 

@@ -49,10 +49,10 @@ class ChatEncoder:
             raise unusable_template(error) from error
 
     @cached_property
-    def stop_ids(self) -> set[int]:
-        """Those that may end an answer. A row's own options can bring out another of the model's."""
-        stops = {*self.turns.endings.stops, *self._known_stops}
-        return set(self.encoder.tokenizer.convert_tokens_to_ids(list(stops)))
+    def stop_ids(self) -> list[int]:
+        """Those that may end an answer, a text's first. A row's own options can bring out another of the model's."""
+        stops = dict.fromkeys([*self.turns.endings.stops, *self._known_stops])
+        return list(self.encoder.tokenizer.convert_tokens_to_ids(list(stops)))
 
     @property
     def inserted_ids(self) -> list[int]:

@@ -52,7 +52,7 @@ class Endings:
         self.has_marker = written is not None
         self._text = written or Ending(known[0], missing=known[0])
         self._call = (self._of_call() if dialect.renders_calls else None) or Ending(self._text.stop)
-        self.stops = {self._text.stop, self._call.stop}
+        self.stops = [self._text.stop, self._call.stop]
 
     def cut(self, turn: str, *, is_call: bool) -> Answer:
         """`turn` is all that the template writes for a chat's last message, after its prompt."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Tools = list[dict[str, Any]] | None
+Options = Mapping[str, Any] | None
 
 USE_ANOTHER = 'set data.chat_template to one that does, such as "default"'
 
@@ -83,7 +84,7 @@ def as_defaults(options: Mapping[str, Any]) -> str:
 class ChatTemplate:
     """Renders as `apply_chat_template` does, but the same on any day: a resumed job must see the same tokens."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Options = None) -> None:
         self.tokenizer = tokenizer
         self.options = dict(options or {})
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -103,7 +104,9 @@ class ChatTemplate:
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self.sources)
 
-    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, **options: Any) -> str:
+    def render(
+        self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, options: Options = None
+    ) -> str:
         try:
             # As a batch, since a single chat may not be empty, and the prompt of a greeting is.
             texts: list[str] = self.tokenizer.apply_chat_template(
@@ -112,7 +115,7 @@ class ChatTemplate:
                 chat_template=self.sources[tools is not None],
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self.options | options,
+                **self.options | dict(options or {}),
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BrokenRowError(f"the chat template fails: {printable(str(error)[:200])}") from error

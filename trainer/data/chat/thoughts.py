@@ -1,5 +1,6 @@
 """How a template writes reasoning, so that an answer fits a prompt that has opened or closed a thought."""
 
+import json
 import re
 
 from ..records import BrokenRowError, Message
@@ -8,7 +9,11 @@ from .samples import ANSWER, FUNCTIONS, QUESTION, REASONING, TOOLS, calling
 from .seams import between, shared_start
 
 _OPEN, _CLOSE = "<think>", "</think>"
-_SWITCHES = ("enable_thinking", "thinking", "reasoning", "enable_reasoning")
+# The options by which templates turn thinking off and on.
+_SWITCHES: dict[str, tuple[object, object]] = {
+    **dict.fromkeys(("enable_thinking", "thinking", "reasoning", "enable_reasoning"), (False, True)),
+    "reasoning_effort": ("none", "high"),
+}
 _LAST_TAG = re.compile(r"(<[^<>\s]*>|\[[^\[\]\s]*\])\s*$")
 
 
@@ -18,6 +23,15 @@ class Thoughts:
         self._open, self._close = self._opening.strip(), self._closing.strip()
         self._empty = re.compile(rf"\s*(?:{re.escape(self._open)})?(\s*{re.escape(self._close)}\s*)")
         self._turned_off_by = _switch_that_is_off(dialect)
+        inline = ANSWER | {"content": f"{_OPEN}{REASONING}{_CLOSE}{ANSWER['content']}"}
+        self._needs_key = dialect.sample([QUESTION, inline]).partition(QUESTION["content"])[2].count(_CLOSE) > 1
+
+    def spelled(self, message: Message) -> Message:
+        """Some templates would write an empty thought before one that stands in an answer's text."""
+        if not self._needs_key or message["role"] != "assistant":
+            return message
+        reasoning, bare = self.split(message)
+        return bare | {"reasoning_content": reasoning} if reasoning else bare
 
     def split(self, message: Message) -> tuple[str, Message]:
         """A turn's reasoning, from a key of its own or from the start of its text, and the turn without it."""
@@ -34,7 +48,8 @@ class Thoughts:
     def require_room(self, prompt: str) -> None:
         """For an answer that has reasoning."""
         if self._turned_off_by or prompt.rstrip().endswith(self._close):
-            option = f"{{{self._turned_off_by}: true}}" if self._turned_off_by else "what turns it on"
+            name = self._turned_off_by
+            option = json.dumps({name: _SWITCHES[name][1]}) if name else "what turns it on"
             raise BrokenRowError(
                 "an answer has reasoning, but the chat template's prompt turns thinking off; set "
                 f"data.template_options or the row's chat_template_kwargs to {option}, or remove the reasoning"
@@ -61,10 +76,10 @@ class Thoughts:
 def _learn_tags(dialect: Dialect) -> tuple[str, str] | None:
     """What stands before and after reasoning. Some templates write it only before a tool call."""
     for message, said in ((ANSWER, ANSWER["content"]), (calling(1), FUNCTIONS[0])):
-        for options in ({}, *({name: True} for name in _SWITCHES if dialect.template.mentions(name))):
+        for options in ({}, *({name: on} for name, (_, on) in _SWITCHES.items() if dialect.template.mentions(name))):
             tools = TOOLS if "tool_calls" in message else None
             plain, thinking = (
-                dialect.sample([QUESTION, message | more], tools, **options).partition(QUESTION["content"])[2]
+                dialect.sample([QUESTION, message | more], tools, options=options).partition(QUESTION["content"])[2]
                 for more in ({}, {"reasoning_content": REASONING})
             )
             if (closing := between(thinking, REASONING, said)) is None:
@@ -100,7 +115,7 @@ def _shared_end(first: str, second: str) -> str:
 
 def _switch_that_is_off(dialect: Dialect) -> str | None:
     for name in filter(dialect.template.mentions, _SWITCHES):
-        now, off, on = (dialect.sample([QUESTION], prompt=True, **each) for each in ({}, {name: False}, {name: True}))
-        if on and now == off != on:
+        off, on = (dialect.sample([QUESTION], prompt=True, options={name: value}) for value in _SWITCHES[name])
+        if on and dialect.sample([QUESTION], prompt=True) == off != on:
             return name
     return None

@@ -5,6 +5,7 @@ more message. No `{% generation %}` markers are needed.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..records import BrokenRowError, Chat, Message, Remark
@@ -42,16 +43,16 @@ class Turns:
             self.dialect.sample([QUESTION, calling(1)], TOOLS),
             self.dialect.sample([QUESTION, calling(1), RESULT, ANSWER], TOOLS),
         ]
-        return {token for text in texts for token in self.endings.added.findall(text)} | self.endings.stops
+        return {token for text in texts for token in self.endings.added.findall(text)} | {*self.endings.stops}
 
     def prompt(self, chat: Chat, remarks: list[Remark]) -> str:
         """For the answer that would follow the chat."""
-        chat = self.dialect.arranged(chat, remarks)
+        chat = self._arranged(chat, remarks)
         return self._checked(chat.messages, chat.tools, 0, remarks, prompt=True)
 
     def of(self, chat: Chat, remarks: list[Remark], *, to_the_end: bool) -> Iterator[Turn]:
         """The trained turns. `to_the_end` adds the whole chat, if something follows the last of them."""
-        chat = self.dialect.arranged(chat, remarks)
+        chat = self._arranged(chat, remarks)
         messages, seen = chat.messages, 0
         for index in (index for index, trained in enumerate(chat.trained) if trained):
             history = messages[:index]
@@ -65,6 +66,10 @@ class Turns:
             seen = index + 1
         if to_the_end and seen < len(messages):
             yield Turn(self._checked(messages, chat.tools, seen, remarks, prompt=False), None)
+
+    def _arranged(self, chat: Chat, remarks: list[Remark]) -> Chat:
+        chat = self.dialect.arranged(chat, remarks)
+        return replace(chat, messages=[self._thoughts.spelled(message) for message in chat.messages])
 
     def _takes_greeting(self, history: list[Message], greeting: Message, tools: Tools) -> bool:
         """Some templates write the system message and the tools into the first question."""
