@@ -27,9 +27,12 @@ _PARTS = {"chat": ("messages",), "pair": ("prompt", "response"), "text": ("text"
 class Shapes:
     """Turns parsed rows into records, by the spec's `columns` or else by the usual names."""
 
-    def __init__(self, columns: Columns, vocab_size: int, *, needs_response: bool = True) -> None:
+    def __init__(
+        self, columns: Columns, vocab_size: int, *, system: str | None = None, needs_response: bool = True
+    ) -> None:
+        self._system = system
         self._needs_response = needs_response
-        self._chosen: dict[str, str] = columns.model_dump(exclude_none=True)
+        self._chosen: dict[str, str] = columns.model_dump(exclude_none=True, exclude={"ignore"})
         self._vocab_size = vocab_size
         taken = {plain_name(name) for name in self._chosen.values()}
         self._names = {
@@ -60,7 +63,7 @@ class Shapes:
         if isinstance(value, Text | RunningText):
             return value
         if isinstance(value, list) and value and is_message(value[0]):
-            return read_chat(value)
+            value = {self._chosen.get("messages", "messages"): value}
         if not isinstance(value, dict):
             raise BrokenRowError(f'should be an object such as {{"text": "..."}}, but is {excerpt(value)}')
         fields = Fields(value)
@@ -178,7 +181,9 @@ class Shapes:
                 remarks.append(Remark("missing_column", f"there is no {excerpt(self._chosen[part])} for the {part}"))
         system = self._optional(fields, "system")
         if is_blank(system):
-            return chat
+            if self._system is None or (chat.messages and chat.messages[0]["role"] == "system"):
+                return chat
+            system = self._system
         message = {"role": "system", "content": as_text(system, "the system prompt")}
         if chat.messages and chat.messages[0]["role"] == "system":
             if chat.messages[0]["content"] != message["content"]:

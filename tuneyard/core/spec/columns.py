@@ -1,5 +1,9 @@
 """What the keys of a row mean."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from tuneyard.core.spec.types import Name, Section
 
 
@@ -20,3 +24,5 @@ class Columns(Section):
     """The answer to train on."""
     text: Name | None = None
     """Plain text."""
+    ignore: Annotated[list[Name], Field(max_length=1000)] = []
+    """Columns to leave unread, and keys of messages as `messages.KEY`. `*` stands for all that would stop the job."""
