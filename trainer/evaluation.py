@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 from tuneyard.core.errors import diverged
 from tuneyard.core.runs import Scores
 from tuneyard.core.spec import CrossEntropyLoss, Spec
-from tuneyard.trainer.batching.loader import Loader, example_weights
+from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.batching.micro_batch import MicroBatch
+from tuneyard.trainer.batching.weights import example_weights, weighting_of
 from tuneyard.trainer.data import Examples
 from tuneyard.trainer.losses import build_loss
 from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY
@@ -37,7 +38,7 @@ def evaluate(
     between: Callable[[float], None],
 ) -> Scores:
     """`between` is called on all ranks before each pass, with the share that is done."""
-    weights = example_weights(examples.target_counts, spec.loss.weighting)
+    weights = example_weights(examples.target_counts, weighting_of(spec.loss), examples.group_numbers)
     totals = Totals(ranks)
     for start in range(0, len(examples), _EXAMPLES_PER_DEAL):
         indices = np.arange(start, min(start + _EXAMPLES_PER_DEAL, len(examples)))
@@ -69,7 +70,8 @@ def evaluate_model(
 ) -> Scores:
     """Score a model that is in no engine. It comes from the host, and is left on the device."""
     on_gpu = ranks.device.type == "cuda"
-    [path] = install_paths([model], spec, int(examples.lengths.max()), ranks)
+    share = len(examples.group_starts) < len(examples) and spec.resources.share_prefixes is not False
+    [path] = install_paths([model], spec, int(examples.lengths.max()), ranks, share=share)
     module = TrainingModule(
         place(model, ranks), path, build_loss(CrossEntropyLoss()), head_chunk(on_gpu), compiled=False
     )

@@ -15,6 +15,7 @@ from tuneyard.core import runs
 from tuneyard.core.errors import diverged
 from tuneyard.core.runs import Phase
 from tuneyard.trainer.batching.loader import Loader, Step
+from tuneyard.trainer.batching.weights import weighting_of
 from tuneyard.trainer.checkpoints.writer import CheckpointWriter
 from tuneyard.trainer.engine import Engine
 from tuneyard.trainer.evaluation import evaluate
@@ -98,7 +99,7 @@ class Loop:
 
     def _load(self, number: int) -> Step:
         return self.loader.step(
-            number, self.run.data.train, self.run.plan.examples(number), self.run.spec.loss.weighting
+            number, self.run.data.train, self.run.plan.examples(number), weighting_of(self.run.spec.loss)
         )
 
     def _optimize(self, step: Step) -> Update:

@@ -133,7 +133,7 @@ def resolve_run(
             message = f"evaluation.prompts.{number} fills the model's context of {context} tokens. Shorten it."
             raise RunError(ErrorCode.INVALID_SPEC, message)
 
-    plan = StepPlan(spec, data.train.lengths)
+    plan = StepPlan(spec, data.train.lengths, data.train.group_starts)
     resolved = ResolvedSpec(
         spec=spec,
         model=source,

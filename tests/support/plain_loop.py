@@ -32,6 +32,12 @@ def plain_losses(logits, targets, loss):
 
 
 def example_losses(model, row, loss, teacher):
+    """A list of rows is one chat."""
+    if isinstance(row, list):
+        parts = [example_losses(model, each, loss, teacher) for each in row]
+        if loss.get("divergence") == "tlsd":
+            parts = [part * len(part) / sum(map(len, parts)) for part in parts]
+        return torch.cat(parts)
     logits, targets = target_logits(model, row)
     if loss.get("type") != "distill":
         return plain_losses(logits, targets, loss)

@@ -18,7 +18,7 @@ LENGTHS = st.lists(st.integers(2, 300), min_size=1, max_size=40)
 
 def plan(lengths, batching="pack", shuffle=True, **training):
     document = {"model": "m", "data": {"train": "t", "shuffle": shuffle}, "batching": batching, "training": training}
-    return StepPlan(parse_spec(document), np.array(lengths))
+    return StepPlan(parse_spec(document), np.array(lengths), np.arange(len(lengths)))
 
 
 @given(LENGTHS, st.integers(1, 9), st.sampled_from(["pack", "sort"]), st.integers(1, 3))

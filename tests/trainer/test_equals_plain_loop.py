@@ -82,7 +82,7 @@ def test_shuffled_epochs_follow_the_plan(models, rows, data, out, batching):
 
     spec = tiny_spec(models("llama"), data, batching=batching, training={"epochs": 2}, resources={"gpus_per_node": 2})
     spec["data"]["shuffle"] = True
-    plan = StepPlan(parse_spec(spec), np.array([len(row["input_ids"]) for row in rows]))
+    plan = StepPlan(parse_spec(spec), np.array([len(row["input_ids"]) for row in rows]), np.arange(len(rows)))
     model = load_plain(models("llama"))
     history = plain_train(model, rows, spec, [[rows[index] for index in plan.examples(step)] for step in range(1, 9)])
     run = train(spec, out)

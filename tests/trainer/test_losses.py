@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from tuneyard.core.spec import CrossEntropyLoss, DistillLoss, GemLoss
 from tuneyard.core.spec_parsing import parse_spec
-from tuneyard.trainer.batching.loader import example_weights
 from tuneyard.trainer.batching.micro_batch import collate
 from tuneyard.trainer.batching.steps import StepPlan
+from tuneyard.trainer.batching.weights import example_weights
 from tuneyard.trainer.data import Example
 from tuneyard.trainer.losses import build_loss
 from tuneyard.trainer.losses.head import (
@@ -64,7 +64,7 @@ def test_sequence_weighting_matches_longalign(step):
         for pack in packs
     ]
     counts = np.array([(example.labels[1:] != -100).sum() for examples in members for example in examples])
-    weights = iter(example_weights(counts, "sequence"))
+    weights = iter(example_weights(counts, "sequence", np.arange(len(counts))))
     total = 0
     for pack, examples in zip(packs, members, strict=True):
         logits = double(pack["logits"]).requires_grad_()
@@ -82,9 +82,8 @@ def test_sequence_weighting_matches_longalign(step):
 def test_sorted_steps_are_longaligns_groups_and_none_is_lost():
     lengths = np.array([len(sequence["input_ids"]) for sequence in LONGALIGN["sequences"]])
     training = {"batch_size": LONGALIGN["sort_group_size"]}
-    plan = StepPlan(
-        parse_spec({"model": "m", "data": {"train": "t"}, "batching": "sort", "training": training}), lengths
-    )
+    spec = parse_spec({"model": "m", "data": {"train": "t"}, "batching": "sort", "training": training})
+    plan = StepPlan(spec, lengths, np.arange(len(lengths)))
     *full, short = (lengths[plan.examples(step)].tolist() for step in range(1, plan.total_steps + 1))
     assert sorted(full) == LONGALIGN["sorted_full_groups_lengths"]
     assert short == [lengths.max()]

@@ -213,3 +213,9 @@ def test_the_count_of_operations_is_pytorchs(family, frozen):
 )
 def test_a_gpu_is_known_by_the_drivers_name_or_a_persons(name, key):
     assert identify(name) == key
+
+
+@pytest.mark.parametrize(("group", "share", "tokens"), [(0, "auto", 1024), (1500, "auto", 2048), (9000, False, 1024)])
+def test_a_cpus_micro_batch_grows_to_hold_a_chats_examples(group, share, tokens):
+    described = replace(job(ONE_B), group_tokens=group)
+    assert all_plans(Resources(share_prefixes=share), described, on_gpu=False)[0].micro_batch_tokens == tokens

@@ -6,19 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tuneyard.core.spec import Weighting
-from tuneyard.trainer.batching.dealing import deal
+from tuneyard.trainer.batching.bundles import bundles
+from tuneyard.trainer.batching.dealing import Positions, deal
 from tuneyard.trainer.batching.micro_batch import MicroBatch, collate, collate_shared
-from tuneyard.trainer.batching.steps import Indices
+from tuneyard.trainer.batching.steps import Indices, groups_of
+from tuneyard.trainer.batching.weights import Rule, example_weights
 from tuneyard.trainer.data import Example, Examples
-
-
-def example_weights(target_counts: Indices, weighting: Weighting) -> NDArray[np.float64]:
-    """The weight of each example's targets. Computed over the whole step, this is all the normalising there is."""
-    examples = len(target_counts)
-    if weighting == "sequence":
-        return np.asarray(1 / (examples * target_counts))
-    return np.full(examples, 1 / (examples if weighting == "sequence_sum" else int(target_counts.sum())))
 
 
 @dataclass(frozen=True)
@@ -42,17 +35,27 @@ class Loader:
     multiple: int
     shares_prefixes: bool = False
 
-    def step(self, number: int, examples: Examples, indices: Indices, weighting: Weighting) -> Step:
+    def step(self, number: int, examples: Examples, indices: Indices, weighting: Rule) -> Step:
         counts, lengths = examples.target_counts[indices], examples.lengths[indices].astype(np.int64)
-        batches = list(self.micro_batches(examples, indices, example_weights(counts, weighting)))
+        weights = example_weights(counts, weighting, groups_of(indices, examples.group_starts))
+        batches = list(self.micro_batches(examples, indices, weights))
         pairs = int((lengths * (lengths + 1) // 2).sum())
         return Step(number, batches, len(indices), int(lengths.sum()), int(counts.sum()), pairs)
 
     def micro_batches(self, examples: Examples, indices: Indices, weights: NDArray[np.float64]) -> Iterator[MicroBatch]:
-        dealt = deal(examples.lengths[indices].tolist(), self.ranks, self.capacity, packed=self.packed)
-        for group in dealt[self.rank]:
-            taken = examples.take(indices[group].tolist()) if group else []
-            yield self.collate(taken, weights[group].tolist())
+        for positions in self._deal(examples, indices):
+            taken = examples.take(indices[positions].tolist()) if positions else []
+            yield self.collate(taken, weights[positions].tolist())
+
+    def _deal(self, examples: Examples, indices: Indices) -> list[Positions]:
+        lengths = examples.lengths[indices].tolist()
+        if not self.shares_prefixes:  # A group would gain nothing by staying together, and balance ranks worse.
+            return deal(lengths, self.ranks, self.capacity, packed=self.packed)[self.rank]
+        # A bundle of more than a rank's share would keep the others waiting for longer than it saves.
+        whole = list(bundles(examples, indices, min(self.capacity, sum(lengths) // self.ranks)))
+        sizes, costs = [each.size for each in whole], [each.cost for each in whole]
+        dealt = deal(sizes, self.ranks, self.capacity, packed=True, costs=costs)
+        return [[position for number in chosen for position in whole[number].positions] for chosen in dealt[self.rank]]
 
     def collate(self, examples: Sequence[Example], weights: Sequence[float]) -> MicroBatch:
         if self.shares_prefixes:

@@ -16,13 +16,13 @@ def share_prefixes(examples: Sequence[Ids]) -> tuple[NDArray[np.int64], NDArray[
     # In sorted order, an example shares its longest prefix with the one before it.
     order = sorted(range(len(examples)), key=lambda index: examples[index].astype(np.int64).tobytes())
     for before, index in pairwise(order):
-        shared = _common_length(examples[before], examples[index])
+        shared = common_length(examples[before], examples[index])
         originals[starts[index] : starts[index] + shared] = originals[starts[before] : starts[before] + shared]
     distinct, places = np.unique(originals, return_inverse=True)
     return places, distinct
 
 
-def _common_length(first: Ids, second: Ids) -> int:
+def common_length(first: Ids, second: Ids) -> int:
     shorter = min(len(first), len(second))
     differences = np.flatnonzero(first[:shorter] != second[:shorter])
     return int(differences[0]) if len(differences) else shorter

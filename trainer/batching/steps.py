@@ -12,12 +12,15 @@ Indices = NDArray[np.int64]
 
 
 class StepPlan:
-    def __init__(self, spec: Spec, lengths: Indices) -> None:
+    """It orders and counts groups: a chat that became several examples is one, and so is any other example."""
+
+    def __init__(self, spec: Spec, lengths: Indices, group_starts: Indices) -> None:
         self._spec = spec
-        self._lengths = lengths
+        self._bounds = np.append(group_starts, len(lengths))
+        self.group_lengths: Indices = np.add.reduceat(lengths, group_starts)
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
         training = spec.training
-        self.steps_per_epoch = math.ceil(len(lengths) / training.batch_size)
+        self.steps_per_epoch = math.ceil(len(group_starts) / training.batch_size)
         # Rounded first, so that 1.1 epochs of 10 steps are 11 steps and not 12.
         by_epochs = max(1, math.ceil(round(training.epochs * self.steps_per_epoch, 6)))
         self.total_steps = by_epochs if training.max_steps is None else training.max_steps
@@ -28,15 +31,21 @@ class StepPlan:
         order, batch_order = self._epoch(epoch)
         size = self._spec.training.batch_size
         start = batch_order[position] * size
-        return order[start : start + size]
+        groups = order[start : start + size]
+        return np.concatenate([np.arange(*self._bounds[group : group + 2]) for group in groups])
 
     def _plan_epoch(self, epoch: int) -> tuple[Indices, Indices]:
         # NumPy keeps RandomState's streams fixed across its releases, so an upgrade cannot reorder a resumed run.
         random = np.random.RandomState([self._spec.training.seed, epoch])
-        count = len(self._lengths)
+        count = len(self.group_lengths)
         order = random.permutation(count) if self._spec.data.shuffle else np.arange(count)
         batch_order = np.arange(self.steps_per_epoch)
         if self._spec.batching == "sort":
-            order = order[np.argsort(self._lengths[order], kind="stable")]
+            order = order[np.argsort(self.group_lengths[order], kind="stable")]
             random.shuffle(batch_order[: count // self._spec.training.batch_size])
         return order, batch_order
+
+
+def groups_of(indices: Indices, group_starts: Indices) -> Indices:
+    """The group of each of these examples."""
+    return np.searchsorted(group_starts, indices, side="right") - 1

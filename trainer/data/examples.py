@@ -1,6 +1,7 @@
 """Tokenized examples in an Arrow file: written a batch at a time, read through a memory map."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -103,7 +104,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
+    @cached_property
     def group_starts(self) -> Indices:
         """Where each group begins. A group is one chat's examples, which train together, or else a single example."""
         return np.flatnonzero(~self._continues)

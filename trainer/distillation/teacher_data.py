@@ -75,7 +75,7 @@ class TeacherData:
         data = replace(
             self.run.data, train=examples["train"], eval=examples.get("eval", self.run.data.eval), report=report
         )
-        return replace(self.run, data=data, plan=StepPlan(self.run.spec, data.train.lengths))
+        return replace(self.run, data=data, plan=StepPlan(self.run.spec, data.train.lengths, data.train.group_starts))
 
     def _arrow(self, side: str) -> Path:
         return self.output / runs.GROUNDWORK / f"teacher_data.{side}.arrow"

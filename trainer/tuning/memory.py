@@ -60,6 +60,7 @@ class Job:
     nodes: int = 1
     trains: bool = True
     needs_whole_model: bool = False  # On each device, to calibrate or generate.
+    group_tokens: int = 0  # Of the largest group, if any has several examples that could share their start.
 
     @property
     def local_ranks(self) -> int:

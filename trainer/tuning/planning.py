@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from tuneyard.core.spec import Resources
+from tuneyard.trainer.batching.bundles import repeated_share
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.optimizers import MOMENTS
 from tuneyard.trainer.tuning.memory import Execution, Job, Offload
@@ -24,6 +25,7 @@ ADJUSTABLE = ("micro_batch_tokens", "gradient_checkpointing", "zero_stage", "off
 FEWEST_TOKENS = 256
 
 _CPU_TOKENS = 1024
+_CPU_TOKENS_FOR_GROUPS = (_CPU_TOKENS, 2048, 4096)
 # Each pass costs a fixed time as well. Below the last of these, that outweighs recomputing the blocks.
 _GPU_TOKENS = (65_536, 49_152, 32_768, 24_576, 16_384, 12_288, 8_192, 6_144, 4_096)
 _EVALUATION_TOKENS = 4096
@@ -45,26 +47,29 @@ def evaluation_capacity(wanted: Resources, on_gpu: bool) -> int:
 
 def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None = None) -> Job:
     """With `resources`, as it would be on their ranks and nodes."""
-    spec, lengths = run.spec, run.data.train.lengths
-    resources, longest = resources or spec.resources, int(lengths.max())
-    longest_step = int(np.sort(lengths)[-spec.training.batch_size :].sum())
+    spec, groups = run.spec, np.sort(run.plan.group_lengths)
+    resources, longest = resources or spec.resources, int(run.data.train.lengths.max())
+    longest_step = int(groups[-spec.training.batch_size :].sum())
     return Job(
         size,
         resources.ranks,
         len(MOMENTS[spec.training.optimizer]),
         longest,
-        share_tokens=min(longest_step, math.ceil(longest_step / resources.ranks) + longest),
+        share_tokens=min(longest_step, math.ceil(longest_step / resources.ranks) + int(groups[-1])),
         nodes=resources.nodes,
         trains=run.plan.total_steps > 0,
         needs_whole_model=bool(spec.compression or (spec.data.from_teacher and not spec.teacher_options)),
+        group_tokens=int(groups[-1]) if len(groups) < len(run.data.train) and spec.batching != "pad" else 0,
     )
 
 
 def should_share_prefixes(run: PreparedRun, plan: Execution) -> bool:
-    """Judged by the first rank's passes in the first steps. It holds for the whole run, which then needs one graph."""
+    """Judged by the groups, and by the first rank's first steps. It holds for the whole run, which needs one graph."""
     wanted = run.spec.resources
     if wanted.share_prefixes != "auto":
         return wanted.share_prefixes
+    if repeated_share(run.data.train, plan.micro_batch_tokens) >= _WORTH_SHARING:
+        return True
     loader = Loader(0, wanted.ranks, plan.micro_batch_tokens, packed=True, multiple=1, shares_prefixes=True)
     steps = range(1, min(run.plan.steps_per_epoch, _SAMPLED_STEPS) + 1)
     loaded = (loader.step(number, run.data.train, run.plan.examples(number), "token") for number in steps)
@@ -136,7 +141,8 @@ def _capacities(wanted: Resources, job: Job, on_gpu: bool) -> list[list[int]]:
     if wanted.micro_batch_tokens != "auto":
         return [[wanted.micro_batch_tokens]]
     if not on_gpu:
-        return [_halving(_CPU_TOKENS)]
+        sizes, needed = _CPU_TOKENS_FOR_GROUPS, job.group_tokens if wanted.share_prefixes is not False else 0
+        return [_halving(next((tokens for tokens in sizes if tokens >= needed), sizes[-1]))]
     # One that no pass would fill would leave nothing to shrink after running out of memory.
     enough = min((tokens for tokens in _GPU_TOKENS if tokens >= job.share_tokens), default=_GPU_TOKENS[0])
     return [[tokens for tokens in _GPU_TOKENS if tokens <= enough], _halving(_GPU_TOKENS[-1] // 2)]
