@@ -24,6 +24,7 @@ from tuneyard.trainer.modeling.config import context_length, load_config
 from tuneyard.trainer.modeling.source import ModelSource, download_weights, resolve_source, settings_folder
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults
+from tuneyard.trainer.template_source import pin_template
 from tuneyard.trainer.tuning.fitting import Fitting
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,9 @@ def make_recipe(run: PreparedRun) -> Recipe:
         pad_token_id=tokenizer.pad_token_id,
         end_token_ids=list(run.data.end_token_ids),
         template_token_ids=list(run.data.template_token_ids),
-        special_token_ids=tokenizer.convert_tokens_to_ids(spec.model_options.special_tokens),
+        special_token_ids=tokenizer.convert_tokens_to_ids(
+            [*spec.model_options.special_tokens, *spec.data.template_tokens]
+        ),
     )
 
 
@@ -101,6 +104,7 @@ def resolve_run(
     spec = resolve_defaults(request.spec, contexts=contexts, precision=precision)
     notes = compression_method(spec.compression).describe(build_skeleton(config, options)) if spec.compression else []
 
+    spec = pin_template(spec, folder, request.locations, earlier)
     tokenizer = load_tokenizer(folder, spec)
     if options.context is not None:
         tokenizer.model_max_length = options.context.length
@@ -138,6 +142,7 @@ def resolve_run(
         spec=spec,
         model=source,
         teacher=teacher,
+        template_name=request.spec.data.template_name,
         data_hash=text_hash(data.fingerprint, calibration.fingerprint) if calibration else data.fingerprint,
         data_revisions=data.revisions | (calibration.revisions if calibration else {}),
         total_steps=plan.total_steps,

@@ -35,6 +35,7 @@ class ResolvedSpec(BaseModel):
     spec: Spec
     model: ModelSource
     teacher: ModelSource | None = None
+    template_name: str | None = None  # The file or the model that `data.chat_template` was read from.
     data_hash: str
     data_revisions: dict[str, str]
     total_steps: int

@@ -42,7 +42,7 @@ UsesFile = Annotated[StoredFile, Depends(_file)]
 
 @router.post("", status_code=201, openapi_extra=documented_body(), responses=documented(400, 408, 413))
 async def upload_file(request: Request, backend: UsesBackend, caller: UsesCaller) -> StoredFile:
-    """Store a data file. Its `id` can stand for it in `data.train` or `data.eval`."""
+    """Store a file. Its `id` can stand for it in `data.train`, `data.eval` or `data.chat_template`."""
     return await store_upload(request, caller.project, backend)
 
 
@@ -77,6 +77,6 @@ def delete_file(file: UsesFile, backend: UsesBackend) -> None:
     backend.store.require_whole()
     for job_id in (ticket.job_id for ticket in backend.store.tickets() if ticket.project == file.project):
         with suppress(UnknownJobError):
-            if file.id in backend.store.get(job_id).spec.data_files:
+            if file.id in backend.store.get(job_id).spec.file_names:
                 raise ConflictError(f"{file.id} is the data of {job_id}. Delete it once that has ended.")
     backend.storage.uploads.delete(file)

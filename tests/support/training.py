@@ -81,7 +81,7 @@ def train(document, output, *, before=None, must_finish=True, plots=False, avoid
 
 def request_for(document, output, stage=runs.Stage.TRAIN):
     spec = parse_spec(document)
-    names = [*(options.name for options in spec.models.values()), *spec.data_files]
+    names = [*spec.model_names, *spec.data_files]
     return runs.RunRequest(
         stage=stage,
         spec=spec,

@@ -21,15 +21,21 @@ _ADDED_END_TOKEN = "<|end_of_text|>"
 
 def load_tokenizer(folder: Path, spec: Spec) -> PreTrainedTokenizerBase:
     """The folder's tokenizer, with an end token, a pad token, and the spec's special tokens and chat template."""
+    tokenizer = load_vocabulary(folder, spec)
+    fit_template(tokenizer, spec.data)
+    return tokenizer
+
+
+def load_vocabulary(folder: Path, spec: Spec) -> PreTrainedTokenizerBase:
+    """The same, with the folder's chat template as it stands."""
     tokenizer = _read(folder, spec)
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": _ADDED_END_TOKEN})
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    wanted = dict.fromkeys(spec.model_options.special_tokens)
+    wanted = dict.fromkeys([*spec.model_options.special_tokens, *spec.data.template_tokens])
     if new := [token for token in wanted if token not in tokenizer.all_special_tokens]:
         tokenizer.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
-    fit_template(tokenizer, spec.data)
     return tokenizer
 
 

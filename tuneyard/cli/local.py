@@ -87,19 +87,30 @@ def _complete_gpu(_context: click.Context, _option: click.Parameter, begun: str)
     type=click.FloatRange(0, 1e9, min_open=True),
     help="A node's host memory, to plan within. Without --gpu, the plan is for a CPU. If no plan fits, it is an error.",
 )
-def check(spec_path: Path, overrides: tuple[str, ...], gpu: str | None, host_memory: float | None) -> None:
+@click.option(
+    "--examples",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
+    help="Also write every training example as a JSON line, with input_ids, labels, source and line.",
+)
+def check(
+    spec_path: Path, overrides: tuple[str, ...], gpu: str | None, host_memory: float | None, examples: Path | None
+) -> None:
     """Show what a spec would train on. It needs no GPU and loads no weights."""
     if host_memory is not None and math.isnan(host_memory):
         raise click.BadParameter("nan is not a number of GiB.", param_hint="--host-memory")
     require("worker")
+    from tuneyard.cli.examples_file import examples_file
     from tuneyard.cli.local_request import local_request
     from tuneyard.cli.spec_files import load_spec
 
-    request = local_request(load_spec(spec_path, overrides), Path(), needs_weights=False)
+    file = load_spec(spec_path, overrides)
+    examples = examples and examples_file(examples, spec_path, file)
+    request = local_request(file, Path(), needs_weights=False)
     with _importing_trainer():
         from tuneyard.trainer.check import check_run
 
-    check_run(request, gpu, host_memory)
+    check_run(request, gpu, host_memory, examples)
 
 
 @click.command()

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from tuneyard.cli.spec_files import SpecFile
-from tuneyard.core.jobs import parse_job_reference
+from tuneyard.core import chat_templates
+from tuneyard.core.jobs import is_id, parse_job_reference
 from tuneyard.core.model_folders import base_of
 from tuneyard.core.runs import RunRequest, Stage
 from tuneyard.core.s3_urls import SCHEME, S3Url
@@ -37,8 +38,30 @@ def local_request(file: SpecFile, output: Path, *, needs_weights: bool = True) -
             locations[model.name] = fetch_model(place)
         elif isinstance(place, Remote):
             locations[model.name] = _fetch(Input(without_weights(place)))
+    if (template := spec.data.template_name) and template not in locations and (found := _template(file, template)):
+        locations[template] = found
     cache = Settings().cache_settings
     return RunRequest(stage=Stage.TRAIN, spec=spec, output=output.resolve(), locations=locations, cache=cache)
+
+
+def _template(file: SpecFile, name: str) -> Path | None:
+    """None for a hub id."""
+    place: Place | None = file.paths.get(name)
+    if place is None:
+        if (form := chat_templates.form_of(name)) == "hub":
+            return None
+        if form is None:
+            raise SpecError.at(chat_templates.KEY, chat_templates.UNKNOWN_FORM)
+        if form == "job" or is_id("file", name):
+            raise SpecError.at(chat_templates.KEY, f"{name} needs the service; name a file or a model's folder")
+        if not name.startswith(SCHEME):
+            raise file.not_found(chat_templates.KEY, name)
+        try:
+            place = find_data(S3Url.parse(name))
+        except ValueError as error:
+            raise SpecError.at(chat_templates.KEY, str(error)) from error
+    chat_templates.require_template(name, place)  # Before it is fetched, as it could be of any size.
+    return _fetch(Input(chat_templates.needed_files(place)))
 
 
 def fetch_model(model: Place) -> Path:

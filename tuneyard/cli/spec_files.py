@@ -24,11 +24,20 @@ def load_spec(path: Path, overrides: Sequence[str]) -> SpecFile:
     spec = override(read_document(path), overrides)
     typed = {name for _, text in map(split_override, overrides) for name in (text, *_texts(parse_value(text)))}
     paths = {}
-    for name in [*(options.name for options in spec.models.values()), *spec.data_files]:
+    for name in [*spec.model_names, *spec.data_files]:
         folders = [Path(), path.parent] if name in typed else [path.parent]
-        if found := [each for folder in folders if (each := folder / Path(name).expanduser()).exists()]:
-            paths[name] = found[0].resolve()
+        if found := [each for folder in folders if (each := _existing(folder, name))]:
+            paths[name] = found[0]
     return SpecFile(spec, path.parent, paths)
+
+
+def _existing(folder: Path, name: str) -> Path | None:
+    try:
+        return path.resolve() if (path := folder / Path(name).expanduser()).exists() else None
+    except PermissionError:
+        raise
+    except (OSError, RuntimeError, ValueError):  # Text that can be no path: too long, say, or an unknown ~user's.
+        return None
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -9,39 +9,46 @@ from tuneyard.cli.ids import find_job
 from tuneyard.cli.progress import transfer_bar
 from tuneyard.cli.spec_files import SpecFile
 from tuneyard.client import Client, Job
+from tuneyard.core import chat_templates
 from tuneyard.core.jobs import is_id, parse_job_reference
 from tuneyard.core.s3_urls import SCHEME
 
-# Stands for the files that are yet to be uploaded. The service checks nothing about it.
+# They stand for the files that are yet to be uploaded. The service checks nothing about them.
 _ANY_DATA = {"dataset": "to-be/uploaded"}
+_ANY_TEMPLATE = "default"
 
 
 def submit_file(client: Client, file: SpecFile) -> Job:
-    """Local data files are uploaded, other local paths made absolute, and jobs' ids completed."""
+    """Local files are uploaded, other local paths made absolute, and jobs' ids completed."""
     spec = file.spec
-    for field, sources in spec.data_sources.items():
+    template = spec.data.template_name
+    template_file = [template] if template and chat_templates.form_of(template) == "place" else []
+    for field, sources in [*spec.data_sources.items(), (chat_templates.KEY, template_file)]:
         for name in (each for each in sources if isinstance(each, str) and each not in file.paths):
             if not (is_id("file", name) or name.startswith(("/", SCHEME))):
                 raise file.not_found(field, name)
     names: dict[str, Any] = {name: str(path) for name, path in file.paths.items()}
-    for model in spec.models.values():
-        if reference := parse_job_reference(model.name):
-            names[model.name] = f"job:{find_job(client, reference[0])}" + "".join(model.name.partition("@")[1:])
+    for name in spec.model_names:
+        if reference := parse_job_reference(name):
+            names[name] = f"job:{find_job(client, reference[0])}" + "".join(name.partition("@")[1:])
 
-    def document(uploaded: dict[str, Any]) -> dict[str, Any]:
+    def document(data: dict[str, Any], templates: dict[str, str]) -> dict[str, Any]:
         # Only the keys that were given, so that a service of an older release takes it.
         given = spec.model_dump(mode="json", exclude_unset=True)
-        return _renamed(given, [*spec.models, *spec.data_sources], (names | uploaded).get)
+        given = _renamed(given, [chat_templates.KEY] if template else [], (names | templates).get)
+        return _renamed(given, [*spec.models, *spec.data_sources], (names | data).get)
 
-    uploads = {name: file.paths[name] for name in spec.data_files if name in file.paths and file.paths[name].is_file()}
+    uploads = {name: file.paths[name] for name in spec.file_names if name in file.paths and file.paths[name].is_file()}
     if uploads:
         # Before an upload that may take an hour.
-        client.validate(document(dict.fromkeys(uploads, _ANY_DATA)))
+        client.validate(document(dict.fromkeys(uploads, _ANY_DATA), dict.fromkeys(uploads, _ANY_TEMPLATE)))
+    if template in uploads:
+        chat_templates.require_template(template, uploads[template])
     ids = {}
     for name, path in uploads.items():
         with transfer_bar(f"Uploading {name}") as on_progress:
             ids[name] = client.upload(path, on_progress=on_progress).id
-    return client.submit(document(ids))
+    return client.submit(document(ids, ids))
 
 
 def _renamed(document: dict[str, Any], fields: Iterable[str], new_name: Callable[[str], Any]) -> dict[str, Any]:

@@ -175,8 +175,8 @@ class JobRecord(Job):
 
     @property
     def parents(self) -> list[tuple[str, str | None]]:
-        """The id and the step of each job that this one loads a model from."""
-        return [parent for model in self.spec.models.values() if (parent := parse_job_reference(model.name))]
+        """The id and the step of each job that this one takes a model or a chat template from."""
+        return [parent for name in self.spec.model_names if (parent := parse_job_reference(name))]
 
     def ticket(self) -> Ticket:
         resources = self.spec.resources

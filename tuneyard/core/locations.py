@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuneyard.core import runs
+from tuneyard.core import chat_templates, runs
 from tuneyard.core.jobs import Status, parse_job_reference
 from tuneyard.core.model_folders import base_of, find_flaw
 from tuneyard.core.s3_urls import SCHEME, S3Url
@@ -42,6 +42,10 @@ class Locator:
             try:
                 if is_hub_dataset:
                     _require_hub_id(name, "should be a hub id such as org/name")
+                elif field == chat_templates.KEY:
+                    # If it is one of the job's models too, that is fetched whole.
+                    if place := self._template(name, project):
+                        inputs.setdefault(name, Input(place))
                 elif field not in spec.models:
                     inputs.setdefault(name, Input(self._data(name, project)))
                 elif found := self._model(name, project):
@@ -112,6 +116,23 @@ class Locator:
         if (file := self.storage.uploads.find(name)) and file.project == project:
             return self.storage.uploads.place(file)
         raise _RefusedError(f"{name!r} is no uploaded file or absolute path; upload it with POST /files and use its id")
+
+    def _template(self, name: str, project: str) -> Place | None:
+        if (form := chat_templates.form_of(name)) is None:
+            raise _RefusedError(chat_templates.UNKNOWN_FORM)
+        if form == "hub":
+            return None
+        if (place := self._model_place(name, project) if form == "job" else self._data(name, project)) is None:
+            return None
+        try:
+            chat_templates.read_template(place)
+        except S3UnreachableError:
+            raise
+        except OSError as error:
+            raise _RefusedError(f"{name} cannot be read: {error.strerror}") from error
+        except chat_templates.NoTemplateError as error:
+            raise _RefusedError(f"{name} {error}") from error
+        return chat_templates.needed_files(place)
 
     def _allowed_url(self, name: str, find: Callable[[S3Url], Remote]) -> Remote:
         try:
@@ -202,3 +223,5 @@ def _references(spec: Spec) -> Iterator[tuple[str, str, bool]]:
     for field, sources in spec.data_sources.items():
         for source in sources:
             yield (field, source, False) if isinstance(source, str) else (field, source.dataset, True)
+    if spec.data.template_name is not None:
+        yield chat_templates.KEY, spec.data.template_name, False

@@ -1,5 +1,6 @@
 """What a job trains on, and how it is read."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
@@ -9,6 +10,8 @@ from tuneyard.core.spec.types import Count, Name, Reference, Section, json_kind,
 
 # Of blocks, parts of documents and evaluation windows, where the spec has no `max_length`.
 BLOCK_LENGTH = 2048
+LONGEST_TEMPLATE = 100_000
+JINJA = re.compile(r"\{[{%]")
 
 
 def _known_encoding(encoding: str) -> str:
@@ -129,8 +132,12 @@ class Data(Section):
     """A system message for every chat that has none."""
     template_options: Annotated[dict[str, JsonValue], Field(max_length=100)] = {}
     """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
-    chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
-    """A Jinja template to use and export in place of the model's."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=LONGEST_TEMPLATE)] | None = None
+    """The template to use and export in place of the model's: its Jinja text, a file that holds it, a model that has
+    it (a hub id may end in `@<revision>`), or `default` for the built-in one."""
+    template_tokens: Annotated[list[Name], Field(max_length=1000)] = []
+    """Special tokens to add for `chat_template`. Those of another model's template are found unasked. Unlike
+    `model.special_tokens`, they stay text inside a message."""
     text_mode: Literal["documents", "blocks"] = "documents"
     """Plain text as one example per document, or joined and cut into blocks of `max_length` tokens."""
     split_text_by: Literal["paragraph", "line", "file"] | None = None
@@ -168,6 +175,12 @@ class Data(Section):
             )
             for each in _as_sources(sources)
         ]
+
+    @property
+    def template_name(self) -> str | None:
+        """The file or the model that `chat_template` names. None for a template's text, and for the built-in one."""
+        given = self.chat_template or "default"
+        return None if given == "default" or JINJA.search(given) else given
 
     @property
     def has_eval(self) -> bool:

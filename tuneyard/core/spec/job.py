@@ -136,3 +136,13 @@ class Spec(Section):
     def data_files(self) -> list[str]:
         """The files and folders that the spec names, as it spells them."""
         return [source for named in self.data_sources.values() for source in named if isinstance(source, str)]
+
+    @property
+    def file_names(self) -> list[str]:
+        """Every name that may stand for a single file: the data's, and the chat template's."""
+        return [*self.data_files, *filter(None, [self.data.template_name])]
+
+    @property
+    def model_names(self) -> list[str]:
+        """Every name that may stand for a model: those that are loaded, and the chat template's."""
+        return [*(options.name for options in self.models.values()), *filter(None, [self.data.template_name])]
