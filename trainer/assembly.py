@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tuneyard.core.runs import FastPath, Phase
+from tuneyard.core.runs import FastPath, Phase, WarningCode
 from tuneyard.core.spec import DistillLoss, Resources
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.checkpoints.format import Checkpoint
@@ -18,6 +18,7 @@ from tuneyard.trainer.fallbacks import fast_paths
 from tuneyard.trainer.gauges import Gauges
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.losses import build_loss
+from tuneyard.trainer.modeling import remarks
 from tuneyard.trainer.modeling.building import DTYPES
 from tuneyard.trainer.modeling.compiling import compile_blocks
 from tuneyard.trainer.modeling.experts import keep_idle_experts_in_step, router_loss_coefficient
@@ -63,15 +64,23 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     if ranks.is_main:
         # Before anything goes on the device, so that a run that is too large can be restarted smaller.
         _write_choices(run, execution, path, groundwork.output)
+    warnings = [
+        *remarks.on_loading(run.config),
+        *remarks.on_adapter(built, spec),
+        *remarks.on_path(path, spec, "model"),
+    ]
+    warnings += [remark for each in teacher_paths for remark in remarks.on_path(each, spec, "teacher")]
     if execution.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     elif spec.resources.gradient_checkpointing is True:  # Perhaps only by a restart that has other things to try.
-        log.warning("This model has no gradient checkpointing, and trains without it.")
+        warnings.append("This model has no gradient checkpointing, and trains without it.")
     if recipe.has_four_bit_base:
         pack_base(built, ranks.device)
         log.info("%s frozen parameters are held in 4 bits.", f"{size.four_bit:,}")
     if spec.training.precision == "fp8" and fast_paths.take(FastPath.FP8):
-        use_fp8(built, ranks.device, packed=path.packed)
+        warnings += use_fp8(built, ranks.device, packed=path.packed)
+    for warning in warnings if ranks.is_main else ():
+        groundwork.reporter.warn(WarningCode.MODEL, warning)
     place(model, ranks, to_partition=execution.zero_stage == 3)
     keep_idle_experts_in_step(model)
     if execution.compile:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from tuneyard.core import runs
 from tuneyard.core.errors import Work
-from tuneyard.core.runs import FastPath, Phase, Planned, Scores
+from tuneyard.core.runs import FastPath, Phase, Planned, Scores, WarningCode
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.compression.calibration import Calibrator
@@ -76,8 +76,9 @@ class Groundwork:
         room = self.ranks.from_main(lambda: Room(free, run.host_memory_mib << 20))
         allowed = wanted.model_copy(update={} if fast_paths.allows(FastPath.COMPILE) else {"compile": False})
         execution = plan_execution(allowed, job, room)
-        if departs_from(wanted, execution):
-            log.warning("The resources that the spec sets cannot fit this machine, so the run takes others.")
+        if departs_from(wanted, execution) and self.ranks.is_main:
+            message = f"The resources that the spec sets cannot fit this machine, so the run takes others: {execution}."
+            self.reporter.warn(WarningCode.SETTINGS_CHANGED, message)
         if not room.fits(execution, job):
             log.warning("By its estimate, the run leaves less memory to spare than it should, and may run out.")
         self.reporter.send(remedies(wanted, execution, job, room))
@@ -141,8 +142,8 @@ class Groundwork:
 
     def _measure_original(self, run: PreparedRun) -> None:
         model = self._load(self._original)
-        scores = self.score(run, model, self.ranks)
         size = Size(parameters=model.num_parameters(), bytes=weight_bytes(self._folder(self._original)))
+        scores = self.score(run, model, self.ranks)
         if self.ranks.is_main:
             self.notes.put_note("original", Measurement.of(size, scores).model_dump())
         log.info("Before compression: loss %.4f  perplexity %.3f", scores.eval_loss, scores.eval_perplexity)

@@ -22,6 +22,7 @@ from tuneyard.trainer.hashing import text_hash
 from tuneyard.trainer.modeling.building import Recipe, build_skeleton
 from tuneyard.trainer.modeling.config import context_length, load_config
 from tuneyard.trainer.modeling.source import ModelSource, download_weights, resolve_source, settings_folder
+from tuneyard.trainer.modeling.support import require_trainable
 from tuneyard.trainer.reporting import Reporter
 from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults
 from tuneyard.trainer.tuning.fitting import Fitting
@@ -66,6 +67,7 @@ def make_recipe(run: PreparedRun) -> Recipe:
         end_token_ids=list(run.data.end_token_ids),
         template_token_ids=list(run.data.template_token_ids),
         special_token_ids=tokenizer.convert_tokens_to_ids(spec.model_options.special_tokens),
+        narrow_targets=False,
     )
 
 
@@ -92,6 +94,7 @@ def resolve_run(
     source = _pinned_source(request, options, *((earlier.spec.model_options, earlier.model) if earlier else ()))
     folder = settings_folder(source)
     config = load_config(folder, options)
+    require_trainable(config, options, request.spec.adapter)
     context = context_length(config)
     teacher, contexts = None, {"model": context}
     if (teacher_options := request.spec.teacher_options) is not None:

@@ -48,6 +48,7 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
     state = checkpoint.manifest.state if checkpoint else TrainingState()
     if checkpoint is not None:  # Each node may have its own copy.
         checkpoint = Checkpoint(runs.checkpoint_folder(output, state.step), checkpoint.manifest)
+        recipe = recipe.model_copy(update={"narrow_targets": checkpoint.manifest.recipe.narrow_targets})
     started -= state.run_seconds
     records = Records(output, writes=ranks.is_main)
     records.rewind(state)

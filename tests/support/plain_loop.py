@@ -5,14 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
 
-from tests.support.models import VOCABULARY
+from tests.support.models import VOCABULARY, load_published
 from tests.support.plain_compression import plain_divergence
 
 
 def load_plain(folder, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32, **options)
+    return load_published(folder, dtype=torch.float32, **options)
 
 
 def target_logits(model, row):

@@ -50,9 +50,9 @@ class Run:
         return json.loads((self.output / name).read_text())
 
     def model(self, **options):
-        from transformers import AutoModelForCausalLM
+        from tests.support.models import load_published
 
-        return AutoModelForCausalLM.from_pretrained(self.output / runs.MODEL, attn_implementation="eager", **options)
+        return load_published(self.output / runs.MODEL, **options)
 
 
 def tiny_spec(model, data, **changes):

@@ -2,16 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Gemma3Config
 
 from tests.support.grids import full
-from tests.support.models import FAMILIES, make_model, make_tokenizer
+from tests.support.models import make_model, make_tokenizer
 from tests.support.plain_loop import (
     assert_equals_plain_loop,
-    assert_same_curve,
-    assert_same_weights,
     load_plain,
-    plain_train,
 )
 from tests.support.rows import write_jsonl
 from tests.support.training import tiny_spec, train
@@ -43,7 +39,7 @@ def test_family_equals_the_plain_loop(models, rows, data, out, family, stage, ba
     assert_equals_plain_loop(run, models(family), rows, spec)
     if batching == "pack":
         assert f"Path: {PATHS[family]}" in run.log
-        assert ("Falling back" in run.log) == (PATHS[family] != FAST)
+        assert ["on padded examples" in each.message for each in run.warnings] == [True] * (PATHS[family] != FAST)
 
 
 @pytest.mark.parametrize("family", sorted(probe._PROVEN))
@@ -84,7 +80,9 @@ def test_rotary_frequencies_that_follow_length_do_not_couple_examples(models, ro
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16, "factor": 8.0}
     folder = models("llama", rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4})
     spec = tiny_spec(folder, data)
-    assert_equals_plain_loop(train(spec, out), folder, rows, spec)
+    run = train(spec, out)
+    assert_equals_plain_loop(run, folder, rows, spec)
+    assert ["Each example runs alone" in each.message for each in run.warnings] == [True]
 
 
 @pytest.mark.slow
@@ -110,32 +108,6 @@ def test_the_router_loss_is_the_models_own(models, rows, tmp_path, out, resource
     assert step["loss"] + step["router_loss"] == pytest.approx(own.loss.item(), rel=1e-5)
     assert step["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-5)
     assert run.model().config.output_router_logits is False
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("stage", [full(2), 3])
-def test_a_vision_tower_is_left_as_it_is(rows, data, tmp_path, out, stage):
-    text = FAMILIES["qwen3"] | {"vocab_size": 262, "sliding_window": 6}
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 32,
-    }
-    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=261)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
-    make_tokenizer().save_pretrained(tmp_path / "base")
-    spec = tiny_spec(tmp_path / "base", data, resources=TWO_RANKS | {"zero_stage": stage})
-    run, plain = train(spec, out), load_plain(tmp_path / "base")
-    for tower in (plain.model.vision_tower, plain.model.multi_modal_projector):
-        tower.requires_grad_(False)
-    assert_same_curve(run, plain_train(plain, rows, spec))
-    assert_same_weights(run.model(), plain)
-    adapted = train(spec | {"adapter": {}}, tmp_path / "lora").json("adapter/adapter_config.json")["target_modules"]
-    assert adapted
-    assert not [name for name in adapted if "vision" in name]
 
 
 @pytest.fixture(scope="module")

@@ -146,6 +146,25 @@ def test_the_kernel_is_tried_with_the_models_own_query_and_value_sizes():
     assert sizes == {(12, 12, 8)}
 
 
+def test_layers_whose_heads_are_too_large_for_a_kernel_leave_it_to_the_others(monkeypatch):
+    sizes = []
+
+    def kernel(query, key, value, packed, options):
+        sizes.append(query.shape[-1])
+        return plain_kernel(query, key, value, packed, options)
+
+    monkeypatch.setattr(kernels, "_unavailable", lambda *_: None)
+    monkeypatch.setattr(kernels, "GPU_KERNELS", {"torch": lambda: kernel})
+    config = AutoConfig.for_model("gemma4_text", num_attention_heads=2, num_key_value_heads=1)
+    name, chosen = kernels.choose_kernel("auto", config, CPU, torch.float32)
+    assert (name, set(sizes)) == ("torch", {256})
+    sizes.clear()
+    packed = Packing(torch.tensor([0, 3]), 3, torch.tensor([3]))
+    for given in (torch.randn(3, 3, 1, size) for size in (256, 512)):
+        torch.testing.assert_close(chosen(*given, packed, Options(0.1)), plain_kernel(*given, packed, Options(0.1)))
+    assert sizes == [256]
+
+
 def test_a_gpu_kernel_asked_for_on_a_cpu_is_refused():
     assert kernels.choose_kernel("auto", CONFIG, CPU, torch.float32)[0] == "plain"
     with pytest.raises(RunError, match="needs a GPU and bf16"):

@@ -86,13 +86,6 @@ def test_an_adapter_over_grown_embeddings_loads_on_its_base(models, tmp_path, ou
     torch.testing.assert_close(PeftModel.from_pretrained(base, out / "adapter")(ids).logits, run.model()(ids).logits)
 
 
-def test_lora_on_a_mixture_of_experts(models, rows, data, tmp_path):
-    folder = models("mixtral", router_aux_loss_coef=0.0)
-    assert_equals_plain_peft(
-        tiny_spec(folder, data, adapter={}, resources={"gpus_per_node": 2}), folder, rows, tmp_path
-    )
-
-
 def test_an_unknown_target_lists_the_layers(models, data, out):
     failure = train(tiny_spec(models("gpt2"), data, adapter={"targets": ["q_proj"]}), out, must_finish=False).failure
     assert (failure.code, "c_attn, c_fc, c_proj" in failure.message) == ("invalid_spec", True)

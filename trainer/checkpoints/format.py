@@ -18,6 +18,7 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.settings import usable_cores
 from tuneyard.trainer.hashing import file_hash
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe
+from tuneyard.trainer.modeling.towers import stored_name
 from tuneyard.trainer.resolved import ResolvedSpec
 from tuneyard.trainer.shelf import Shelf
 from tuneyard.trainer.state import TrainingState
@@ -113,9 +114,10 @@ class Checkpoint:
             return tensors.get_tensor(key)  # type: ignore[no-any-return]
 
     def _shape(self, parameter: str) -> list[int]:
+        parameter = stored_name(parameter, self.manifest.shapes)
         if parameter in self.manifest.shapes:
             return self.manifest.shapes[parameter]
-        key = tensor_key(parameter, WEIGHT)
+        key = stored_name(tensor_key(parameter, WEIGHT), self._files_of)
         return list(self._mapped(self._parts(key)[0][1], key).shape)
 
     def read(self, parameter: str, kind: str = WEIGHT) -> torch.Tensor:
@@ -125,7 +127,7 @@ class Checkpoint:
 
     def read_into(self, target: torch.Tensor, parameter: str, kind: str = WEIGHT, start: int = 0) -> None:
         """Fill a flat tensor with the values from `start` on, from only the files that have them."""
-        key, position, end = tensor_key(parameter, kind), start, start + len(target)
+        key, position, end = stored_name(tensor_key(parameter, kind), self._files_of), start, start + len(target)
         parts = self._parts(key)
         for (begin, name), (following, _) in zip(parts, [*parts[1:], (math.inf, "")], strict=True):
             if begin <= position < min(following, end):

@@ -18,6 +18,7 @@ from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
 from tuneyard.trainer.compression.quantizers import QUANTIZERS, IntegerQuantizer, quantize
 from tuneyard.trainer.modeling.adapter import linear_layers
 from tuneyard.trainer.modeling.forward import blocks
+from tuneyard.trainer.modeling.towers import stored_name
 from tuneyard.trainer.shelf import Shelf
 
 # Their outputs meet in a product, so a layer's own error says little about the harm that clipping does.
@@ -111,7 +112,7 @@ class Quantization(Method):
         if shelf is not None and self._options.clip:
             for layers in self._clipped_by_block(model):
                 for name, layer in layers.items():
-                    clip(weight_matrix(layer), **shelf.get(name))
+                    clip(weight_matrix(layer), **shelf.get(stored_name(name, shelf.names())))
 
     def wrap(self, model: PreTrainedModel) -> None:
         dtype = model.dtype

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.losses.distill import tlsd_weights
 from tuneyard.trainer.losses.head import LogitTransform, TeacherLogits, spans
-from tuneyard.trainer.modeling.forward import Guidance, logit_transform, model_inputs, weight_and_bias
+from tuneyard.trainer.modeling.forward import Guidance, body, logit_transform, model_inputs, weight_and_bias
 
 Tensor = torch.Tensor
 
@@ -48,7 +48,7 @@ class Teacher:
             whole: Tensor = self.model(**inputs).logits.flatten(0, 1)[positions, : self.vocabulary]
             return whole.__getitem__
         weight, bias = weight_and_bias(self.model.get_output_embeddings())
-        hidden = self.model.base_model(**inputs)[0].flatten(0, 1)[positions].to(weight.dtype)
+        hidden = body(self.model)(**inputs)[0].flatten(0, 1)[positions].to(weight.dtype)
         transform: Callable[[Tensor], Tensor] = logit_transform(self.model)
         if transform == LogitTransform():
             transform = _as_they_are

@@ -19,8 +19,9 @@ from tuneyard.core.spec import Compression, Lora, ModelOptions
 from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.compression import Method, compression_method
 from tuneyard.trainer.modeling.adapter import add_lora, linear_layers, row_is_untrained
-from tuneyard.trainer.modeling.config import load_config
+from tuneyard.trainer.modeling.config import auto_class, has_text_class, load_config
 from tuneyard.trainer.modeling.source import ModelSource
+from tuneyard.trainer.modeling.towers import freeze_other_modalities, spare_parameters
 from tuneyard.trainer.shelf import Shelf
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ class Recipe(BaseModel):
     end_token_ids: list[int]
     template_token_ids: list[int]
     special_token_ids: list[int]  # The spec's own.
+    # The first release's adapters reach neither stacked experts nor the output of linear attention.
+    narrow_targets: bool = True
 
     @property
     def has_four_bit_base(self) -> bool:
@@ -74,7 +77,20 @@ def load_pretrained(
 ) -> tuple[PreTrainedModel, dict[str, set[str]]]:
     """The model, and the keys that its files lack or have to spare, which transformers would only warn of."""
     config = load_config(folder, options, may_be_quantized=may_be_quantized)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, keys = _load_as(auto_class(config), folder, config, options, dtype)
+    towers = spare_parameters(model)
+    of_towers = {name for name, parameter in model.named_parameters() if parameter in towers}
+    if of_towers and of_towers <= keys.get("missing", set()) and has_text_class(config):
+        del model, towers  # Its files were stripped of them, and its configuration was left as it was.
+        config = load_config(folder, options, may_be_quantized=may_be_quantized)
+        return _load_as(AutoModelForCausalLM, folder, config, options, dtype)
+    return model, keys
+
+
+def _load_as(
+    kind: Any, folder: Path, config: PreTrainedConfig, options: ModelOptions, dtype: torch.dtype
+) -> tuple[PreTrainedModel, dict[str, set[str]]]:
+    model, report = kind.from_pretrained(
         folder,
         config=config,
         dtype=dtype,
@@ -110,13 +126,13 @@ def build_skeleton(
 ) -> PreTrainedModel:
     """The model's layers and shapes, without weights."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class(config).from_config(
             copy.deepcopy(config),
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
             attn_implementation=_own_attention(config),
         )
-    _freeze_other_modalities(model)
+    freeze_other_modalities(model)
     return model
 
 
@@ -150,7 +166,7 @@ def _complete(
     grew = recipe.tokenizer_size > rows
     if grew:
         _grow_embeddings(model, rows, recipe.tokenizer_size)
-    _freeze_other_modalities(model)
+    freeze_other_modalities(model)
     base_stops = stop_token_ids(model.generation_config)
     _settle_generation(model, recipe)
     compression = compression_method(recipe.compression)
@@ -174,7 +190,7 @@ def _fresh_tokens(model: PreTrainedModel, recipe: Recipe, base_rows: int, base_s
 
 def _adapt(model: PreTrainedModel, recipe: Recipe, adapter: Lora, token_rows: list[int]) -> PeftModel:
     torch.manual_seed(recipe.seed)
-    peft = add_lora(model, adapter, token_rows)
+    peft = add_lora(model, adapter, token_rows, narrow=recipe.narrow_targets)
     # After compression the adapter fits no published model, and peft must not put it on the original.
     config, is_original = peft.peft_config["default"], recipe.compression is None
     config.base_model_name_or_path = recipe.source.name if is_original else ""
@@ -185,19 +201,14 @@ def _adapt(model: PreTrainedModel, recipe: Recipe, adapter: Lora, token_rows: li
 @torch.no_grad()
 def _grow_embeddings(model: PreTrainedModel, rows: int, needed: int) -> None:
     """New rows start at the mean of the old ones, which leaves predictions nearly as they were and needs no seed."""
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     model.resize_token_embeddings(needed, pad_to_multiple_of=8, mean_resizing=False)
-    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
-        for parameter in module.parameters():
-            parameter[rows:] = parameter[:rows].mean(0, dtype=torch.float64)
+    # Beside the embeddings and the head, some models have a table for each layer.
+    for name, parameter in model.named_parameters():
+        if parameter.shape != shapes[name]:
+            old = shapes[name][0]
+            parameter[old:] = parameter[:old].mean(0, dtype=torch.float64)
     log.info("The embeddings grew from %d to %d rows.", rows, model.get_input_embeddings().num_embeddings)
-
-
-def _freeze_other_modalities(model: PreTrainedModel) -> None:
-    """Text never reaches a vision or audio tower, but weight decay would, and its moments would take memory."""
-    if model.config.get_text_config() is not model.config:
-        model.requires_grad_(False)
-        model.get_decoder().requires_grad_(True)
-        model.get_output_embeddings().requires_grad_(True)
 
 
 def stop_token_ids(generation: GenerationConfig) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch.fx.experimental import _config as shapes
 
 
@@ -22,4 +23,7 @@ def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # `forward`, not the module: ZeRO-3's hooks then stay outside the graph. All blocks share one graph.
     for block in blocks:
+        # peft gives adapted experts a new class in each pass, for which no graph would hold.
+        for wrapper in (module for module in block.modules() if isinstance(module, ParamWrapper)):
+            wrapper.forward = torch.compiler.disable(wrapper.forward)
         block.forward = torch.compile(block.forward, dynamic=True)

@@ -4,12 +4,16 @@ import difflib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as VISION_LANGUAGE
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ContextExtension, ModelOptions
 from tuneyard.models._architectures import ARCHITECTURES
+
+# Formats in which makers publish their only weights, and which transformers widens with plain PyTorch.
+_DEQUANTIZED = ("mxfp4", "fp8")
 
 
 class Heads(NamedTuple):
@@ -27,13 +31,58 @@ class Heads(NamedTuple):
         return self.keys * self.size
 
 
+def _layer_configs(config: Any) -> list[Any]:
+    """Where layers differ, as Gemma 4's do, the whole model's configuration refuses to answer for them."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The first that the family has, or None. Of layers that differ, the largest."""
+    for name in names:
+        given = [getattr(layer, name, None) for layer in _layer_configs(config)]
+        if values := [each for value in given for each in (value if isinstance(value, list) else [value]) if each]:
+            return max(values)
+    return None
+
+
+def head_shapes(config: Any) -> list[Heads]:
+    """Of a text model's configuration: each kind of layer's. A model without attention has no heads."""
+
+    def of(layer: Any) -> Heads:
+        queries = setting(layer, "num_attention_heads") or 0
+        size = setting(layer, "qk_head_dim", "head_dim") or layer.hidden_size // max(1, queries)
+        keys = setting(layer, "num_key_value_heads") or queries
+        return Heads(queries, keys, size, setting(layer, "v_head_dim") or size)
+
+    return list(dict.fromkeys(map(of, _layer_configs(config))))
+
+
 def attention_heads(config: Any) -> Heads:
-    """Of a text model's configuration. A model without attention has none."""
-    queries = getattr(config, "num_attention_heads", None) or 0
-    keys = getattr(config, "num_key_value_heads", None) or queries
-    stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    size = stated or config.hidden_size // max(1, queries)
-    return Heads(queries, keys, size, getattr(config, "v_head_dim", None) or size)
+    """Those of the layers that take the most memory."""
+    return max(head_shapes(config), key=lambda heads: heads.query_width + heads.key_width)
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """What loads the model whole, as it was published. `AutoModelForCausalLM` would leave some towers out."""
+    is_published_for_text = CAUSAL.get(config.model_type) in (config.architectures or [])
+    own_code = getattr(config, "auto_map", {})
+    has_towers = config.model_type in VISION_LANGUAGE or "AutoModelForImageTextToText" in own_code
+    if has_towers and not is_published_for_text and "AutoModelForCausalLM" not in own_code:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def has_text_class(config: PreTrainedConfig) -> bool:
+    """Whether the family has a second class, for its language model alone."""
+    return config.model_type in CAUSAL.keys() & VISION_LANGUAGE.keys() and (
+        CAUSAL[config.model_type] != VISION_LANGUAGE[config.model_type]
+    )
+
+
+def is_dequantized(config: PreTrainedConfig) -> bool:
+    """Whether loading widens the weights that this configuration, from `load_config`, describes."""
+    stored = getattr(config, "quantization_config", None)
+    return isinstance(stored, dict) and stored.get("quant_method") in _DEQUANTIZED
 
 
 def load_config(folder: Path, options: ModelOptions, *, may_be_quantized: bool = False) -> PreTrainedConfig:
@@ -55,9 +104,14 @@ def load_config(folder: Path, options: ModelOptions, *, may_be_quantized: bool =
         raise RunError(ErrorCode.INVALID_SPEC, message)
     is_factorised = isinstance(config, tuple(each.config_class for each in ARCHITECTURES.values()))
     has_own_class = is_factorised or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_own_class):
-        raise unsupported(f"is a {config.model_type} model. Choose a decoder-only causal language model.")
-    if getattr(config, "quantization_config", None) and not may_be_quantized:
+    is_known = has_own_class or config.model_type in CAUSAL or auto_class(config) is AutoModelForImageTextToText
+    if config.is_encoder_decoder or config.get_text_config().is_encoder_decoder or not is_known:
+        kind = "an encoder and a decoder" if is_known else "no language model's head"
+        raise unsupported(f"is a {config.model_type} model, with {kind}. Choose a decoder-only causal language model.")
+    is_quantized = any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    if is_dequantized(config):
+        config.quantization_config["dequantize"] = True
+    elif is_quantized and not may_be_quantized:
         raise unsupported("is quantized. Start from its unquantized weights.")
     if options.context is not None:
         _extend_context(config.get_text_config(), options.context)

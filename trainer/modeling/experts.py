@@ -15,6 +15,17 @@ def router_loss_coefficient(model: PreTrainedModel) -> float:
     return float(getattr(config, "router_aux_loss_coef", None) or 0.0)
 
 
+def stacked_experts(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """The weights that hold one matrix of all of a block's experts, by their names outside any adapter."""
+    return {
+        f"{path.replace('.base_layer', '')}.{name}": parameter
+        for path, module in model.named_modules()
+        if "Expert" in type(module).__name__
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim > 1 and "bias" not in name
+    }
+
+
 def keep_idle_experts_in_step(model: PreTrainedModel) -> None:
     """Give experts that are separate modules a gradient in every pass, and in the same order on every rank.
 

@@ -1,7 +1,7 @@
 """The module that DeepSpeed drives: a micro-batch in, its share of the step's loss out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from tuneyard.trainer.modeling.attention import Packing
 from tuneyard.trainer.modeling.compiling import compile_blocks
 from tuneyard.trainer.modeling.experts import router_loss_coefficient
 from tuneyard.trainer.modeling.last_block import TargetsOnly
+from tuneyard.trainer.modeling.towers import towers
 
 Tensor = torch.Tensor
 
@@ -31,6 +32,7 @@ class ForwardPath:
     one_example_per_pass: bool = False
     shares_prefixes: bool = False
     trims_last_block: bool = False
+    cause: str | None = field(default=None, compare=False)  # Why the next faster path was passed over.
 
     def __str__(self) -> str:
         layout = "one example per pass" if self.one_example_per_pass else "packed" if self.packed else "padded"
@@ -54,9 +56,17 @@ class Guidance(NamedTuple):
 
 
 def blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
-    found = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    """The language model's."""
+    others = {module for tower in towers(model) for module in tower.modules()}
+    modules = [module for module in model.modules() if module not in others]
+    found = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    stacks = (module for module in modules if isinstance(module, torch.nn.ModuleList))
     return found or list(next(stacks, []))
+
+
+def body(model: PreTrainedModel) -> Any:
+    """What gives the head its input. Some vision-language models hold a whole causal model, and name no body."""
+    return model.base_model if model.base_model is not model else model.get_decoder().base_model
 
 
 def logit_transform(model: PreTrainedModel) -> LogitTransform:
@@ -150,12 +160,12 @@ class TrainingModule(torch.nn.Module):
         return Output(loss, statistics, router_loss)
 
     def _hidden(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
-        outputs = self.model.base_model(**inputs)
+        outputs = body(self.model)(**inputs)
         return outputs, outputs[0]
 
     def _hidden_with_router_loss(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
         """Each family computes its balancing loss in its outer model, so run that, with logits for one position."""
         captured = []
-        with self.model.base_model.register_forward_hook(lambda _module, _args, body: captured.append(body[0])):
+        with body(self.model).register_forward_hook(lambda _module, _args, result: captured.append(result[0])):
             outputs = self.model(**inputs, logits_to_keep=1)
         return outputs, captured[0]

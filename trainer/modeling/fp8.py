@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.trainer.libraries import import_torchao
 from tuneyard.trainer.modeling.building import BuiltModel
+from tuneyard.trainer.modeling.experts import stacked_experts
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,8 @@ _ALIGNMENT = 16
 _OLDEST_CAPABILITY = (8, 9)
 
 
-def use_fp8(built: BuiltModel, device: torch.device, *, packed: bool) -> None:
+def use_fp8(built: BuiltModel, device: torch.device, *, packed: bool) -> list[str]:
+    """Returns a warning, if some of the blocks' weights cannot multiply so."""
     on_gpu = device.type == "cuda"
     if on_gpu and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
         raise _refused(f"{torch.cuda.get_device_name(device)} has no fp8, which came with the L4, L40S and H100")
@@ -37,6 +39,9 @@ def use_fp8(built: BuiltModel, device: torch.device, *, packed: bool) -> None:
         built.model.set_submodule(name, convert(layer))
     emulated = "" if on_gpu else " A CPU only emulates it, slowly."
     log.info("%d of %d linear layers multiply in fp8.%s", len(suited), len(layers), emulated)
+    left = len(layers) - len(suited) + len(stacked_experts(built.model))
+    needs = f"fp8 is for linear layers whose sides are multiples of {_ALIGNMENT}"
+    return [f"{left} layers or stacks of experts multiply in bf16: {needs}."] if left else []
 
 
 def _converter(**options: bool) -> Callable[[torch.nn.Linear], torch.nn.Module]:

@@ -12,12 +12,13 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.runs import FastPath
 from tuneyard.trainer.fallbacks import fast_paths, first_line
 from tuneyard.trainer.modeling.attention import Kernel, Options, Packing, Tensor, plain_kernel
-from tuneyard.trainer.modeling.config import attention_heads
+from tuneyard.trainer.modeling.config import Heads, head_shapes, setting
 from tuneyard.trainer.modeling.cpu_attention import cpu_kernel
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.03  # Relative error in norm; bf16 rounding alone gives under 0.01.
+_LARGEST_HEAD = 256  # That either kernel takes.
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -73,7 +74,7 @@ def choose_kernel(
         problem = absence or disagreement(load, config, device, dtype)
         if not on_any_rank(problem is not None):
             fast_paths.take(_FAST_PATHS[name])
-            return name, load()
+            return name, _for_any_head(load())
         problem = problem or "it does not work on another rank"
         if wanted == name:
             message = f'The {name} attention kernel cannot be used: {problem}. Set resources.attention to "auto".'
@@ -85,6 +86,15 @@ def choose_kernel(
     return "plain", cpu_kernel if device.type == "cpu" else plain_kernel
 
 
+def _for_any_head(kernel: Kernel) -> Kernel:
+    """Gemma 4's few global layers have larger heads, and the others need not be slow for that."""
+
+    def choose(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+        return (kernel if query.shape[-1] <= _LARGEST_HEAD else plain_kernel)(query, key, value, packing, options)
+
+    return choose
+
+
 def _unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cuda" or dtype != torch.bfloat16:
         return "it needs a GPU and bf16"
@@ -94,8 +104,15 @@ def _unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str | N
 
 
 def disagreement(load: Callable[[], Kernel], config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Compare a kernel with the plain path, in value and gradient, on a tiny packed batch of the model's shape."""
-    heads, key_heads, size, value_size = attention_heads(config)
+    """Compare a kernel with the plain path, in value and gradient, on a tiny packed batch of each layer's shape."""
+    suited = (shape for shape in head_shapes(config) if shape.size <= _LARGEST_HEAD)
+    return next(filter(None, (_disagreement(load, shape, config, device, dtype) for shape in suited)), None)
+
+
+def _disagreement(
+    load: Callable[[], Kernel], shape: Heads, config: Any, device: torch.device, dtype: torch.dtype
+) -> str | None:
+    heads, key_heads, size, value_size = shape
     lengths = torch.tensor([37, 1, 130, 24])
     boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
     packing = Packing(boundaries, int(lengths.max()), lengths)
@@ -110,7 +127,7 @@ def disagreement(load: Callable[[], Kernel], config: Any, device: torch.device, 
 
     # A window and a cap small enough to matter at this size stand in for the model's.
     soft_cap = 1.0 if getattr(config, "attn_logit_softcapping", None) else None
-    for window in (None, 16) if getattr(config, "sliding_window", None) else (None,):
+    for window in (None, 16) if setting(config, "sliding_window") else (None,):
         options = Options(size**-0.5, window=window, soft_cap=soft_cap)
         try:
             actual = results(load(), options)

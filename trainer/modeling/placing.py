@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_outline
+from tuneyard.trainer.modeling.towers import empty_towers
 from tuneyard.trainer.ranks import Ranks
 
 
@@ -37,7 +38,7 @@ def _has_loose_tensors(model: PreTrainedModel) -> bool:
 
 @torch.no_grad()
 def place(model: PreTrainedModel, ranks: Ranks, *, to_partition: bool = False) -> PreTrainedModel:
-    """Give each rank's device the main rank's weights, a tensor at a time. Collective.
+    """Give each rank's device the main rank's weights, a tensor at a time, without the towers'. Collective.
 
     With `to_partition` the parameters stay on the host, for ZeRO-3 to do the same and keep a slice of each.
     """
@@ -46,6 +47,7 @@ def place(model: PreTrainedModel, ranks: Ranks, *, to_partition: bool = False) -
         own = torch.empty_like(tensor, device=ranks.device) if tensor.is_meta else tensor.to(ranks.device)
         return ranks.broadcast(own.contiguous())
 
+    empty_towers(model)
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, received(buffer))

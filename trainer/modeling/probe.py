@@ -14,8 +14,8 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.trainer.batching.micro_batch import MicroBatch, collate, collate_shared
 from tuneyard.trainer.data import Example
 from tuneyard.trainer.modeling import attention
-from tuneyard.trainer.modeling.config import context_length, rope_settings
-from tuneyard.trainer.modeling.forward import ForwardPath, blocks, logit_transform, model_inputs, weight_and_bias
+from tuneyard.trainer.modeling.config import context_length, rope_settings, setting
+from tuneyard.trainer.modeling.forward import ForwardPath, blocks, body, logit_transform, model_inputs, weight_and_bias
 from tuneyard.trainer.modeling.kernels import relative_error
 
 log = logging.getLogger(__name__)
@@ -78,8 +78,9 @@ def _first_faithful(model: PreTrainedModel, paths: list[ForwardPath], longest: i
         alone = (model(input_ids=torch.from_numpy(ids)[None], use_cache=False).logits[0, :-1] for ids, _ in examples)
         expected = torch.cat(list(alone))
 
+    problem = None
     for path in paths:
-        weights = [1.0] * len(examples)
+        cause, weights = problem, [1.0] * len(examples)
         batch = (
             collate_shared(examples, weights)
             if path.shares_prefixes
@@ -91,7 +92,7 @@ def _first_faithful(model: PreTrainedModel, paths: list[ForwardPath], longest: i
             problem = f"it fails with {type(error).__name__}: {error}"
         if problem is None:
             log.info("Checked against the model's own forward pass: %s.", path)
-            return path
+            return replace(path, cause=cause)
         log.warning("Falling back from the path (%s) for this %s model: %s.", path, model.config.model_type, problem)
     message = f"This {model.config.model_type} model cannot be trained: {problem}. Choose a causal language model."
     raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
@@ -116,7 +117,7 @@ def _problem(
     with using_attention(model, implementation), model.get_input_embeddings().register_forward_hook(track):
         if path.chunked_head:
             weight, bias = weight_and_bias(model.get_output_embeddings())
-            logits = logit_transform(model)(F.linear(model.base_model(**inputs)[0].to(weight.dtype), weight, bias))
+            logits = logit_transform(model)(F.linear(body(model)(**inputs)[0].to(weight.dtype), weight, bias))
         else:
             logits = model(**inputs).logits
     logits = logits.flatten(0, 1)[batch.positions]
@@ -144,9 +145,9 @@ def _unfelt_difference(model: PreTrainedModel, calls: list[attention.Call], long
     if ignored := next((call.ignored for call in calls if call.ignored), None):
         return f"its attention takes {', '.join(ignored)}, which our kernels don't"
     layer_types = set(getattr(config, "layer_types", None) or [])
-    window = None if layer_types == {"full_attention"} else getattr(config, "sliding_window", None)
+    window = None if layer_types == {"full_attention"} else setting(config, "sliding_window")
     if window and window < longest and not any(call.window for call in calls):
         return "its sliding window exists only in its own masks"
-    if any((getattr(config, name, None) or longest) < longest for name in ("attention_chunk_size", "index_topk")):
+    if any((setting(config, name) or longest) < longest for name in ("attention_chunk_size", "index_topk")):
         return "its sparse attention exists only in its own masks"
     return None

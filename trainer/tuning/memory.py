@@ -179,12 +179,14 @@ def _activations(plan: Execution, size: ModelSize, tokens: int) -> float:
     head += 0 if plan.compile else 20 * min(logits, GPU_BLOCK if plan.on_gpu else CPU_BLOCK)
     head_gradient = size.width * size.vocabulary * size.bytes_per_value * size.trains_head
     backward = tokens * 3 * size.mlp_width * size.bytes_per_value
-    return tokens * kept * size.bytes_per_value + head_gradient + max(head, backward)
+    # The backward pass needs each adapted copy of the experts, and makes a gradient of one block's at a time.
+    experts = size.adapted_experts + (size.adapted_experts if plan.gradient_checkpointing else size.all_adapted_experts)
+    return (tokens * kept + experts) * size.bytes_per_value + head_gradient + max(head, backward)
 
 
 def estimate_host_memory(plan: Execution, job: Job) -> HostMemory:
     size, share = job.size, job.checkpoint_bytes
-    model = (size.parameters + (size.teacher.parameters if size.teacher else 0)) * size.bytes_per_value
+    model = sum(each.parameters + each.towers for each in (size, size.teacher) if each) * size.bytes_per_value
     staging = min(share, max(plan.staging_bytes, min(share / 8, 2 * GIB)))
     each_rank = (_offloaded(plan, job), staging, _LIBRARY_BYTES[plan.on_gpu])
     return HostMemory(model, *(job.local_ranks * each for each in each_rank))

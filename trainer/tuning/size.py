@@ -7,14 +7,16 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
+from tuneyard.trainer.modeling.adapter import adapted_experts
 from tuneyard.trainer.modeling.building import BuiltModel
-from tuneyard.trainer.modeling.config import Heads, attention_heads
+from tuneyard.trainer.modeling.config import Heads, attention_heads, setting
 from tuneyard.trainer.modeling.forward import blocks
+from tuneyard.trainer.modeling.towers import spare_parameters
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    parameters: int
+    parameters: int  # Without those of the towers.
     trained: tuple[int, ...]  # Each trained tensor's size, in the model's order.
     frozen: tuple[int, ...]  # The others', without those in 4 bits.
     layers: int
@@ -29,6 +31,9 @@ class ModelSize:
     can_recompute: bool = True
     four_bit: int = 0  # Of the parameters.
     rounded: int = 0  # Those of quantized layers, which have a rounded copy.
+    adapted_experts: int = 0  # In the block that has the most. Each pass adds the adapter to a copy of them.
+    all_adapted_experts: int = 0
+    towers: int = 0  # Loaded on the host, and never placed.
     teacher: "ModelSize | None" = None
 
     @cached_property
@@ -63,9 +68,13 @@ def size_of(built: BuiltModel, teacher: PreTrainedModel | None = None, *, four_b
     """Ask before the weights are packed or partitioned."""
     model = built.model
     packed = {layer.weight for layer in built.base_layers().values()} if four_bit else set()
+    elsewhere = packed | spare_parameters(model)
+    copied = [sum(each.get_param().numel() for each in adapted_experts(block)) for block in blocks(model)]
     return _size(
         model,
-        frozen=tuple(each.numel() for each in model.parameters() if not each.requires_grad and each not in packed),
+        frozen=tuple(each.numel() for each in model.parameters() if not each.requires_grad and each not in elsewhere),
+        adapted_experts=max(copied, default=0),
+        all_adapted_experts=sum(copied),
         four_bit=sum(each.numel() for each in packed),
         rounded=sum(each.layer.weight.numel() for each in model.modules() if isinstance(each, QuantizedLayer)),
         teacher=None if teacher is None else _size(teacher),
@@ -74,10 +83,11 @@ def size_of(built: BuiltModel, teacher: PreTrainedModel | None = None, *, four_b
 
 def _size(model: PreTrainedModel, frozen: tuple[int, ...] = (), **others: Any) -> ModelSize:
     config = model.config.get_text_config()
-    text_blocks = blocks(model.get_decoder())
-    experts = _setting(config, "num_local_experts", "num_experts", "n_routed_experts") or 1
-    chosen = min(experts, _setting(config, "num_experts_per_tok") or 1)
-    mlp = _setting(config, "moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+    text_blocks = blocks(model)
+    towers = sum(each.numel() for each in spare_parameters(model))
+    experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts") or 1
+    chosen = min(experts, setting(config, "num_experts_per_tok", "top_k_experts") or 1)
+    mlp = setting(config, "moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
 
     def met_by_a_token(*, trainable: bool) -> int:
         named = (each for block in text_blocks for each in block.named_parameters())
@@ -89,7 +99,8 @@ def _size(model: PreTrainedModel, frozen: tuple[int, ...] = (), **others: Any) -
         return round(sum(counted))
 
     return ModelSize(
-        parameters=sum(each.numel() for each in model.parameters()),
+        parameters=sum(each.numel() for each in model.parameters()) - towers,
+        towers=towers,
         trained=tuple(each.numel() for each in model.parameters() if each.requires_grad),
         frozen=frozen,
         layers=config.num_hidden_layers,
@@ -105,9 +116,3 @@ def _size(model: PreTrainedModel, frozen: tuple[int, ...] = (), **others: Any) -
         can_recompute=model.supports_gradient_checkpointing,
         **others,
     )
-
-
-def _setting(config: Any, *names: str) -> int | None:
-    """The first that the family has. Some give a value per block."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), None)
-    return max(value) if isinstance(value, list) else value

@@ -1,0 +1,15 @@
+"""A spec's model, in this process and without ranks."""
+
+from tests.support.training import request_for
+from tuneyard.trainer.modeling.building import build_model
+from tuneyard.trainer.preparation import make_recipe, resolve_run
+
+
+def checked(spec, output):
+    """What `tuneyard check` works out."""
+    return resolve_run(request_for(spec, output), precision="fp32", on_progress=lambda *_: None)
+
+
+def built_for(spec, output):
+    recipe = make_recipe(checked(spec, output))
+    return build_model(recipe, recipe.source.folder, None)
