@@ -11,6 +11,7 @@ import deepspeed
 import torch
 from deepspeed import utils as zero
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from tuneyard.core.errors import Work
@@ -81,7 +82,10 @@ def _quantized_layers(model: PreTrainedModel) -> list[QuantizedLayer]:
 
 def _make_blocks_leaves(model: PreTrainedModel) -> None:
     """Have ZeRO-3 gather each block whole: its children may be compiled, skipped or read directly."""
-    for block in [*blocks(model), *_quantized_layers(model)]:
+    inside = {module for block in blocks(model) for module in block.modules()}
+    # Evaluation reads an adapted layer's weights to merge them, also where it is in no block.
+    adapted = [module for module in model.modules() if isinstance(module, LoraLayer) and module not in inside]
+    for block in [*blocks(model), *_quantized_layers(model), *adapted]:
         zero.set_z3_leaf_module(block, True)
     # A leaf is released when its input's gradient arrives, which is too early if the input has none.
     model.enable_input_require_grads()

@@ -18,6 +18,7 @@ from tuneyard.trainer.batching.loader import Loader, Step
 from tuneyard.trainer.checkpoints.writer import CheckpointWriter
 from tuneyard.trainer.engine import Engine
 from tuneyard.trainer.evaluation import evaluate
+from tuneyard.trainer.export.merging import as_exported
 from tuneyard.trainer.gauges import Gauges
 from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY
 from tuneyard.trainer.optimizers import learning_rate
@@ -180,17 +181,11 @@ class Loop:
         step, scores = self.state.step, None
         self.reporter.advance(Phase.EVALUATING)
         self.engine.module.eval()
-        if self.run.data.eval is not None:
-            scores = evaluate(
-                self.engine.forward,
-                self.engine.ranks,
-                self.loader,
-                self.run.data.eval,
-                self.run.spec,
-                step,
-                before_pass,
-            )
-        samples = list(self.sampler.samples(step, self._stop_if_asked))
+        with as_exported(self.engine.module.model):
+            if (held_out := self.run.data.eval) is not None:
+                forward, ranks = self.engine.forward, self.engine.ranks
+                scores = evaluate(forward, ranks, self.loader, held_out, self.run.spec, step, before_pass)
+            samples = list(self.sampler.samples(step, self._stop_if_asked))
         self.engine.module.train()
 
         # Recorded together, once nothing can interrupt: a resume repeats an evaluation whole or not at all.

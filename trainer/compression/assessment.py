@@ -7,6 +7,7 @@ from tuneyard.core.runs import Scores
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.report import Assessment, ScoredOn
 from tuneyard.trainer.export.handover import handover_shelf, scores_at
+from tuneyard.trainer.export.merging import as_exported
 from tuneyard.trainer.export.writing import load_model, release_memory
 from tuneyard.trainer.groundwork import Groundwork
 from tuneyard.trainer.modeling.building import DTYPES
@@ -57,5 +58,6 @@ def _score_once(run: PreparedRun, groundwork: Groundwork, step: int) -> Scores:
         built = load_model(groundwork.recipe, checkpoint, groundwork.calibration, groundwork.cache)
         round_base(built, groundwork.recipe)
         alone = replace(groundwork.ranks, index=0, count=1)
-        shelf.put_note(name, groundwork.score(run, built.model, alone).model_dump())
+        with as_exported(built.model):
+            shelf.put_note(name, groundwork.score(run, built.model, alone).model_dump())
     return Scores.model_validate(shelf.get_note(name))

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import Compression
+from tuneyard.core.spec import BasisSharing, Compression
 
 ScoredOn = Literal["evaluation_data", "teacher_samples", "training_sample"]
 
@@ -50,6 +50,18 @@ class CompressionReport(BaseModel):
             size = f"{stage.parameters:,} | {stage.bytes:,}"
             lines.append(f"| {title} | {size} | {stage.eval_loss:.4f} | {stage.eval_perplexity:.3f} |")
         return lines
+
+    def grave_loss(self) -> str | None:
+        """A warning, if the export has over twice the original's perplexity."""
+        original, exported = self.original.eval_perplexity, self.trained.eval_perplexity
+        if exported <= 2 * original:
+            return None
+        data = "training examples" if self.scored_on == "training_sample" else "held-out data"
+        milder = "a lower reduction" if isinstance(self.compression, BasisSharing) else "more bits or smaller groups"
+        return (
+            f"The compressed model's perplexity on {data} is {exported:.3f}, over twice the original's {original:.3f}. "
+            f"Compress with {milder}, or train for longer."
+        )
 
 
 class Assessment(BaseModel):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 import xxhash
-from peft.tuners.lora import LoraLayer
+from peft.tuners import lora
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -24,7 +24,7 @@ from tuneyard.trainer.modeling.kernels import relative_error
 
 # Weights must match exactly. Outputs, by relative error in norm, may differ by what merging rounds away.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.02}
-_LAYERS = (torch.nn.Linear, Conv1D, LoraLayer, BasisLinear, QuantizedLayer)
+_LAYERS = (torch.nn.Linear, Conv1D, lora.Linear, BasisLinear, QuantizedLayer)
 _VALUES_AT_ONCE = 1 << 20
 
 
@@ -133,3 +133,5 @@ def check_model(folder: Path, recipe: Recipe, expected: Expectation) -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     if len(tokenizer) != recipe.tokenizer_size:
         raise _failed(f"its tokenizer has {len(tokenizer)} tokens, not {recipe.tokenizer_size}")
+    if recipe.end_token_ids and tokenizer.eos_token_id != recipe.end_token_ids[0]:
+        raise _failed(f"its tokenizer's end token is {tokenizer.eos_token}, which is not the trained one")

@@ -6,12 +6,11 @@ from functools import partial
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials, write_atomically
-from tuneyard.core.runs import Phase, RunRequest, Summary
+from tuneyard.core.runs import Phase, RunRequest, Summary, WarningCode
 from tuneyard.core.spec import GemLoss
-from tuneyard.trainer.compression.report import Size
 from tuneyard.trainer.export.handover import Handover, scores_at
-from tuneyard.trainer.export.model_card import model_card
-from tuneyard.trainer.export.writing import export_model, load_model
+from tuneyard.trainer.export.model_card import ModelCard
+from tuneyard.trainer.export.writing import export_model, load_model, weights_folder
 from tuneyard.trainer.modeling.building import Recipe
 from tuneyard.trainer.plots import draw_plots
 from tuneyard.trainer.reporting import Reporter
@@ -26,7 +25,8 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     began, output = time.monotonic(), request.output
     handover = Handover.read(output)
     state, assessment = handover.state, handover.assessment
-    eval_loss = state.last_eval.eval_loss if state.last_eval else None
+    scores = scores_at(state, handover.step)  # A finished job goes on showing this figure.
+    eval_loss = scores.eval_loss if scores else None
     reporter.advance(
         Phase.EXPORTING, step=state.step, total_steps=handover.planned_steps, loss=state.last_loss, eval_loss=eval_loss
     )
@@ -35,17 +35,18 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     if not (output / runs.PLOTS).exists():  # A new attempt's folder starts without them.
         draw_plots(output)
 
-    def card(size: Size) -> str:
-        return model_card(handover.resolved, state, handover.step, assessment.report(size) if assessment else None)
-
     recipe, checkpoint = _on_this_machine(handover.recipe, request), handover.checkpoint(output)
     calibration = Shelf(output / runs.GROUNDWORK / "calibration")
     load = partial(load_model, recipe, checkpoint, calibration, request.cache.folder)
-    size = export_model(recipe, load, checkpoint, handover.tokenizer(output), card, output)
+    base = weights_folder(recipe.source, recipe.options, request.cache.folder)
+    card = ModelCard(handover.resolved, state, handover.step, assessment)
+    size = export_model(recipe, base, load, checkpoint, handover.tokenizer(output), card, output)
     if assessment is not None:
         report = assessment.report(size)
         write_atomically(output / runs.COMPRESSION_REPORT, report.model_dump_json(indent=2))
         log.info("What compression cost:\n%s", "\n".join([*report.table(), *report.notes]))
+        if loss := report.grave_loss():
+            reporter.warn(WarningCode.COMPRESSION_LOSS, loss)
     summary = _summarise(handover, time.monotonic() - began)
     write_atomically(output / runs.SUMMARY, summary.model_dump_json(indent=2))
     log.info("Exported step %d to %s/, which passed its reload check.", handover.step, runs.MODEL)

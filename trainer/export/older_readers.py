@@ -5,17 +5,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 
 def spell_for_older_readers(folder: Path) -> None:
-    _edit(folder / "config.json", _repeat_rotary_settings)
-    _edit(folder / "tokenizer_config.json", _use_older_tokenizer_names)
+    edit_json(folder / "config.json", _repeat_rotary_settings)
+    edit_json(folder / "tokenizer_config.json", _use_older_tokenizer_names)
 
 
-def _edit(path: Path, change: Callable[[dict[str, Any]], None]) -> None:
+def list_added_tokens(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A reader that finds tokenizer.model or vocab.json looks for the added tokens here, and not in tokenizer.json."""
+    added = tokenizer.added_tokens_decoder
+    described = {str(index): token.__getstate__() for index, token in added.items()}
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(added_tokens_decoder=described))
+    _write(folder / "added_tokens.json", {str(added[index]): index for index in added if index >= tokenizer.vocab_size})
+    _write(folder / "special_tokens_map.json", tokenizer.special_tokens_map)
+
+
+def edit_json(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
     if path.exists():
         settings = json.loads(path.read_bytes())
         change(settings)
-        path.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
+        _write(path, settings)
+
+
+def _write(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _repeat_rotary_settings(config: dict[str, Any]) -> None:

@@ -10,21 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import hidden_twin, publish_folder, remove_folder
+from tuneyard.core.model_folders import MODEL_CARD
 from tuneyard.core.runs import RunRequest
 from tuneyard.core.spec import ModelOptions, Quantize
 from tuneyard.core.storage.scratch import KEPT_UNUSED_SECONDS, hold, remove_unheld
 from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.report import Size, weight_bytes
-from tuneyard.trainer.export import checking
-from tuneyard.trainer.export.model_card import model_card
+from tuneyard.trainer.export import checking, end_marker
+from tuneyard.trainer.export.base_files import copy_base_files
+from tuneyard.trainer.export.merging import merge_layers, merges
+from tuneyard.trainer.export.model_card import ModelCard, Saved
 from tuneyard.trainer.export.older_readers import spell_for_older_readers
+from tuneyard.trainer.export.prediction_layers import copy_prediction_layers
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_model
+from tuneyard.trainer.modeling.config import auto_class, is_dequantized, load_config
 from tuneyard.trainer.modeling.four_bit import round_base
 from tuneyard.trainer.modeling.source import ModelSource, content_hash, download_weights, resolve_source
 from tuneyard.trainer.shelf import Shelf
@@ -43,51 +49,77 @@ def load_model(recipe: Recipe, checkpoint: Checkpoint | None, calibration: Shelf
 
 def export_model(
     recipe: Recipe,
+    base: Path,
     load: Callable[[], BuiltModel],
     checkpoint: Checkpoint | None,
     tokenizer: PreTrainedTokenizerBase,
-    card: Callable[[Size], str],
+    card: ModelCard,
     output: Path,
 ) -> Size:
-    """`load` gives the model with the weights of `checkpoint`, and `card` the model card for the export's size."""
+    """`base` is the base model's `weights_folder`, and `load` gives the model with the weights of `checkpoint`."""
     partials = {name: hidden_twin(output / name) for name in (runs.ADAPTER, runs.MODEL)}
     try:
-        expected, size = _save(recipe, load(), checkpoint, partials)
+        expected, saved = _save(recipe, base, load(), checkpoint, partials)
         release_memory()
+        if recipe.end_token_ids:
+            end_marker.name_in_tokenizer(tokenizer, recipe.end_token_ids[0])
         written = {name: partial for name, partial in partials.items() if partial.exists()}
-        for partial in written.values():
+        for name, partial in written.items():
             tokenizer.save_pretrained(partial)
+            copy_base_files(base, partial, tokenizer, trust_remote_code=recipe.options.trust_remote_code)
             spell_for_older_readers(partial)
+            (partial / MODEL_CARD).write_text(card.text(saved, base, for_adapter=name == runs.ADAPTER), "utf-8")
         checking.check_model(partials[runs.MODEL], recipe, expected)
         release_memory()
-        text = card(size)
         for name, partial in written.items():
-            (partial / "README.md").write_text(text, encoding="utf-8")
             publish_folder(partial, output / name)
-        return size
+        return saved.size
     finally:
         for partial in partials.values():
             remove_folder(partial)
 
 
 def _save(
-    recipe: Recipe, built: BuiltModel, checkpoint: Checkpoint | None, folders: dict[str, Path]
-) -> tuple[checking.Expectation, Size]:
+    recipe: Recipe, base: Path, built: BuiltModel, checkpoint: Checkpoint | None, folders: dict[str, Path]
+) -> tuple[checking.Expectation, Saved]:
     """Nothing that it returns keeps a weight of `built` alive."""
-    model = built.model.eval()
+    model, folder = built.model.eval(), folders[runs.MODEL]
     round_base(built, recipe)
-    trained = checking.probe(model)
+    trained, planned = checking.probe(model), merges(model)
     built.compression.unwrap(model)
     tie_bases(model, False)
     if built.peft is not None:
-        built.peft.save_pretrained(folders[runs.ADAPTER], save_embedding_layers=built.grew)
-        model.generation_config.save_pretrained(folders[runs.ADAPTER])
+        _save_adapter(built.peft, recipe, folders[runs.ADAPTER])
         checking.check_adapter(folders[runs.ADAPTER], built)
+        merge_layers(model, planned)
         model = built.peft.merge_and_unload()
-    built.compression.save(model, folders[runs.MODEL])
+    if recipe.end_token_ids:
+        end_marker.name_in_config(model, recipe.end_token_ids[0])
+    built.compression.save(model, folder)
+    was_dequantized = is_dequantized(load_config(base, recipe.options))
+    # They would have to be compressed or dequantized as the other layers were.
+    if recipe.compression is None and not was_dequantized:
+        copy_prediction_layers(model, base, folder)
+    saved = Saved(
+        size=Size(parameters=model.num_parameters(), bytes=weight_bytes(folder)),
+        auto_class=auto_class(model.config).__name__,
+        sees_images=hasattr(model.config, "vision_config"),
+        grew=built.grew,
+        was_dequantized=was_dequantized,
+    )
     is_as_saved = recipe.adapter is None and recipe.compression is None
-    size = Size(parameters=model.num_parameters(), bytes=weight_bytes(folders[runs.MODEL]))
-    return checking.expect(model, trained, checkpoint if is_as_saved else None), size
+    return checking.expect(model, trained, checkpoint if is_as_saved else None), saved
+
+
+def _save_adapter(peft: PeftModel, recipe: Recipe, folder: Path) -> None:
+    config, model = peft.peft_config["default"], peft.get_base_model()
+    if recipe.source.commit is None:  # A path, a URL or a job's id is private, and means nothing elsewhere.
+        config.base_model_name_or_path = ""
+    if auto_class(model.config) is not AutoModelForCausalLM:
+        config.task_type = None  # peft then records the base's class, for AutoPeftModel to load.
+    # New tokens' rows are among the adapter's weights. Whole embeddings would fit a base of only one size.
+    peft.save_pretrained(folder, save_embedding_layers=False)
+    model.generation_config.save_pretrained(folder)
 
 
 def release_memory() -> None:
@@ -107,13 +139,14 @@ def export_checkpoint(
         message = "This checkpoint's model brings its own code. If you trust it, set trust_remote_code."
         raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    card = model_card(manifest.resolved, manifest.state, manifest.state.step)
+    card = ModelCard(manifest.resolved, manifest.state, manifest.state.step)
 
     def load() -> BuiltModel:
         built = load_model(manifest.recipe, checkpoint, None, cache)
         return replace(built, compression=built.compression.for_further_training(built.model)) if to_train else built
 
-    export_model(manifest.recipe, load, checkpoint, tokenizer, lambda _: card, output)
+    base = weights_folder(manifest.recipe.source, manifest.recipe.options, cache)
+    export_model(manifest.recipe, base, load, checkpoint, tokenizer, card, output)
 
 
 def export_starting_checkpoints(request: RunRequest) -> None:

@@ -12,7 +12,16 @@ from pydantic import BaseModel
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.model_folders import NEEDS_SAFETENSORS, PICKLED, SAFETENSORS, find_flaw, has_weights, is_checkpoint
+from tuneyard.core.model_folders import (
+    LICENCE_FILES,
+    MODEL_CARD,
+    NEEDS_SAFETENSORS,
+    PICKLED,
+    SAFETENSORS,
+    find_flaw,
+    has_weights,
+    is_checkpoint,
+)
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec import ModelOptions
 from tuneyard.trainer.hashing import remembered_file_hash, text_hash
@@ -20,6 +29,7 @@ from tuneyard.trainer.hashing import remembered_file_hash, text_hash
 log = logging.getLogger(__name__)
 
 _SETTINGS_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_EXPORTED_PATTERNS = [MODEL_CARD, *LICENCE_FILES, "tokenizer.model.v*"]
 _OTHER_RUNTIMES_PATTERNS = ["*/*.json", "*/*.txt", "*/*.model"]
 
 
@@ -86,6 +96,7 @@ def download_weights(source: ModelSource) -> Path:
         return folder
     is_strict = Settings().require_safetensors
     with _hub_errors(source.name):
+        _download_for_export(source)
         for name in SAFETENSORS if is_strict else (*SAFETENSORS, *PICKLED):
             try:
                 path = Path(hub.hf_hub_download(source.name, name, revision=source.commit))
@@ -100,6 +111,16 @@ def download_weights(source: ModelSource) -> Path:
     if is_strict:
         raise RunError(ErrorCode.MODEL_UNSUPPORTED, f"{source.name} {NEEDS_SAFETENSORS}.")
     raise _no_weights(source.name)
+
+
+def _download_for_export(source: ModelSource) -> None:
+    """What the export passes on, and training does not read. A cache that was filled for training may lack it."""
+    try:
+        hub.snapshot_download(source.name, revision=source.commit, allow_patterns=_EXPORTED_PATTERNS)
+    except hub_errors.LocalEntryNotFoundError:
+        if not hub.is_offline_mode():
+            raise
+        log.warning("The hub cache lacks the licence or the card of %s, so the export cannot pass it on.", source.name)
 
 
 def _require_sound(name: str, folder: Path) -> None:

@@ -13,6 +13,13 @@ from tuneyard.core.storage.places import Place, holds, read_start
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
+MODEL_CARD = "README.md"
+# As patterns. They and the card's header say on what terms a model, and so its export, may be passed on.
+LICENCE_FILES = (
+    *("*LICEN[CS]E*", "*[Ll]icen[cs]e", "*[Ll]icen[cs]e.*", "COPYING*"),
+    *("*NOTICE*", "[Nn]otice", "[Nn]otice.*", "*US*E_POLICY*", "*TERMS_OF_USE*"),
+)
+
 NEEDS_SAFETENSORS = "has no safetensors weights, which TUNEYARD_REQUIRE_SAFETENSORS asks for; convert it to them"
 
 _LARGEST_DESCRIPTION = 64 << 20
