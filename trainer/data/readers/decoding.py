@@ -7,10 +7,12 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
+
+import webencodings
 
 from ..records import BadFileError
 
@@ -18,21 +20,17 @@ MAX_ROW_CHARACTERS = 16 << 20
 HEAD_CHARACTERS = 1 << 20
 """How much of a file is looked at to tell its format and layout."""
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 _COMPRESSIONS: dict[re.Pattern[bytes], Callable[..., Any]] = {
     re.compile(rb"\x1f\x8b"): gzip.open,
     re.compile(rb"BZh[1-9]1AY&SY"): bz2.open,
     re.compile(rb"\xfd7zXZ\x00"): lzma.open,
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_STRAY_BYTES = re.compile("[\udc80-\udcff]+")
+# Half of a surrogate pair stands in for bytes that do not decode. No text holds one, and no row with one is used.
+_UNDECODED = "\udcff"
+_MARK_UNDECODED = "tuneyard.mark_undecoded"
+codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
 
 
 def too_long(line: int) -> BadFileError:
@@ -54,7 +52,7 @@ def open_bytes(path: Path, on_position: Callable[[int], None] | None = None) -> 
     """The file's content, unpacked. `on_position` follows the file itself."""
     file = _WatchedFile(path)
     file.on_position = on_position
-    with io.BufferedReader(file, _BLOCK // 4) as stream:
+    with io.BufferedReader(file, _BLOCK) as stream:
         start = stream.peek(10)
         unpack = next((opener for magic, opener in _COMPRESSIONS.items() if magic.match(start)), None)
         if unpack is None:
@@ -65,14 +63,66 @@ def open_bytes(path: Path, on_position: Callable[[int], None] | None = None) -> 
 
 
 @contextmanager
-def open_text(path: Path, encoding: str, on_position: Callable[[int], None] | None = None) -> Iterator[TextIO]:
-    """Every line end reads as a newline. Undecodable bytes become surrogates, so that only their row is broken."""
-    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    with (
-        open_bytes(path, on_position) as stream,
-        io.TextIOWrapper(cast(Any, stream), "utf-8-sig" if encoding == "utf-8" else encoding, errors) as text,
-    ):
-        yield text
+def open_text(
+    path: Path, stated: str | None, on_position: Callable[[int], None] | None = None
+) -> Iterator[tuple[TextIO, str]]:
+    """The text, in which every line end is a newline, and its encoding: the mark's, else `stated`, else UTF-8.
+
+    Where the spec states the encoding, bytes that do not decode break only their rows. Otherwise they refuse the file,
+    which is probably in another encoding: skipping rows would then lose all that have an accent.
+    """
+    with open_bytes(path, on_position) as stream:
+        pieces, encoding = _decode(iter(lambda: stream.read(_BLOCK), b""), stated)
+        pieces = _with_newlines(pieces)
+        if stated is None:
+            pieces = _refusing_undecoded(pieces, encoding)
+        with io.TextIOWrapper(io.BufferedReader(_Pieces(pieces)), "utf-8", "surrogatepass", newline="\n") as text:
+            yield text, encoding
+
+
+def _decode(blocks: Iterable[bytes], stated: str | None) -> tuple[Iterator[str], str]:
+    # A spec has Python's names, of which the web's are only a part.
+    codec = codecs.lookup(stated or "utf-8")
+    if codec.name.startswith("utf-32"):  # Its mark starts like UTF-16's, for which the web takes it.
+        return codecs.iterdecode(blocks, codec.name, _MARK_UNDECODED), codec.name
+    pieces, encoding = webencodings.iter_decode(blocks, webencodings.Encoding(codec.name, codec), _MARK_UNDECODED)
+    return pieces, encoding.name
+
+
+def _with_newlines(pieces: Iterable[str]) -> Iterator[str]:
+    decoder = io.IncrementalNewlineDecoder(None, translate=True)
+    yield from map(decoder.decode, pieces)
+    yield decoder.decode("", final=True)
+
+
+def _refusing_undecoded(pieces: Iterable[str], encoding: str) -> Iterator[str]:
+    line = 1
+    for piece in pieces:
+        decoded, undecoded, _ = piece.partition(_UNDECODED)
+        line += decoded.count("\n")
+        if undecoded:
+            raise BadFileError(
+                f"is not valid {encoding.upper()} in line {line}; save it as UTF-8, or set data.encoding to the one "
+                'that it has, such as "cp1252" (Western European), "cp1250" (Central European), "cp1251" or "gbk"'
+            )
+        yield piece
+
+
+class _Pieces(io.RawIOBase):
+    """Pieces of text as a stream of UTF-8, for `io` to cut into lines."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._blocks = (piece.encode(errors="surrogatepass") for piece in pieces if piece)
+        self._block = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._block.readinto(buffer):
+            return count
+        self._block = io.BytesIO(next(self._blocks, b""))
+        return self._block.readinto(buffer)
 
 
 @contextmanager
@@ -95,50 +145,8 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
         yield number, line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def is_binary(text: str) -> bool:
+def is_binary(path: Path, stated: str | None) -> bool:
     """A stray NUL does not make a file binary, but one control character in twenty does."""
-    return len(_CONTROLS.findall(text)) > max(2, len(text) / 20)
-
-
-def choose_encoding(path: Path, start: bytes, stated: str | None, warnings: list[str]) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    if stated:
-        return codecs.lookup(stated).name
-    # UTF-16 without a mark shows in the zero half of its ASCII characters.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 8 and min(even, odd) <= max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if is_binary(start.decode("latin-1")):
-        return "utf-8"
-
-    decoded, stray, in_runs = _count_non_ascii(path)
-    if stray <= 4 * decoded:
-        return "utf-8"
-    # Western text has its accented letters one or two at a time. Other scripts would be misread as such.
-    if in_runs > stray / 3:
-        raise BadFileError(
-            "is not UTF-8 and does not look like Windows-1252; save it as UTF-8, or set data.encoding, "
-            'such as "cp1251", "gbk" or "shift_jis"'
-        )
-    warnings.append("is not UTF-8 and is read as Windows-1252; if that is wrong, set data.encoding")
-    return "cp1252"
-
-
-def _count_non_ascii(path: Path) -> tuple[int, int, int]:
-    """Characters that are valid UTF-8, bytes that are not, and how many of those stand in runs of three or more."""
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    decoded = stray = in_runs = unbroken = 0
-    with open_bytes(path) as stream:
-        while block := stream.read(_BLOCK):
-            text = decoder.decode(block)
-            if not text.isascii():
-                runs = [len(run) for run in _STRAY_BYTES.findall(text)]
-                decoded += len(text) - len(text.encode("ascii", "ignore")) - sum(runs)
-                stray += sum(runs)
-                in_runs += sum(run for run in runs if run > 2)
-            # A line that is too long should be refused quickly, not after all of it has been unpacked here.
-            unbroken = 0 if b"\n" in block or b"\r" in block else unbroken + len(block)
-            if unbroken > 4 * MAX_ROW_CHARACTERS:
-                break
-    return decoded, stray + len(decoder.decode(b"", final=True)), in_runs
+    with open_text(path, stated or "utf-8") as (text, _):
+        start = text.read(4096)
+    return len(_CONTROLS.findall(start)) > max(2, len(start) / 20)

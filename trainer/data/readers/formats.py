@@ -7,15 +7,8 @@ from typing import TextIO
 
 from ..records import BadFileError, Row, RunningText
 from ..report.counts import FileReport
-from . import arrow, json_rows, plain_text, tables
-from .decoding import (
-    HEAD_CHARACTERS,
-    choose_encoding,
-    is_binary,
-    open_bytes,
-    open_text,
-    read_errors,
-)
+from . import arrays, arrow, json_rows, plain_text, tables, workbooks
+from .decoding import HEAD_CHARACTERS, is_binary, open_bytes, open_text, read_errors
 
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
@@ -23,10 +16,15 @@ FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".txt", ".text", ".md", ".raw"), "text"),
     ".parquet": "parquet",
     ".arrow": "arrow",
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
 }
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
+_BINARY_FORMATS = {"parquet": "Parquet", "arrow": "Arrow", "xlsx": "Excel"}
 _UNSUPPORTED = {
-    b"PK\x03\x04": "is a zip archive or an Office document; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "is an Office document; save it as CSV",
+    b"\xd0\xcf\x11\xe0": (
+        "is an old Office file, such as .xls, or one with a password; save it as .xlsx without a password, or as CSV"
+    ),
+    b"\x93NUMPY": f"is a NumPy array; put token ids in a folder as {' and '.join(arrays.NAMES)}, and name the folder",
     b"%PDF-": "is a PDF; extract its text",
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard; unpack it, or use gzip",
     b"SQLite format 3\x00": "is an SQLite database; export it as CSV or JSONL",
@@ -57,7 +55,14 @@ def format_suffix(name: str) -> str:
 def read_file(
     path: Path, suffix: str, options: ReadOptions, report: FileReport, on_position: Callable[[int], None]
 ) -> Iterator[Row]:
-    """The file's rows. How it was read goes into `report`, and the bytes consumed so far to `on_position`."""
+    """The file's rows. How it was read goes into `report`, and the bytes consumed so far to `on_position`.
+
+    A folder stands for the token arrays in it.
+    """
+    if path.is_dir():
+        report.format, report.unit = "npy", "row"
+        yield from arrays.read_rows(path, on_position)
+        return
     with read_errors():
         with open_bytes(path) as stream:
             start = stream.read(512)
@@ -70,14 +75,19 @@ def read_file(
             report.format, report.unit = columnar, "row"
             yield from arrow.read_rows(path, columnar, on_position)
             return
+        if start.startswith(b"PK\x03\x04"):
+            report.format, report.unit = "xlsx", "row"
+            yield from workbooks.read_rows(path, options.is_header, report, on_position)
+            return
 
-        report.encoding = choose_encoding(path, start, options.encoding, report.warnings)
-        with open_text(path, report.encoding) as text:
+        if is_binary(path, options.encoding):
+            raise BadFileError(
+                'is not text, Parquet, Arrow or .xlsx; if it is text, set data.encoding, such as "utf-16-le"'
+            )
+        with open_text(path, options.encoding) as (text, report.encoding):
             head = text.read(HEAD_CHARACTERS).lstrip("\ufeff")
-        if is_binary(head[:4096]):
-            raise BadFileError("is not text, Parquet or Arrow; if it is text, set data.encoding")
         report.format = options.format or _detect(head, suffix, options, report)
-        with open_text(path, report.encoding, on_position) as text:
+        with open_text(path, options.encoding, on_position) as (text, _):
             yield from _text_rows(text, head, options, report)
 
 
@@ -87,10 +97,13 @@ def _detect(head: str, suffix: str, options: ReadOptions, report: FileReport) ->
         return "json"
     if named == "csv" or tables.looks_like_table(head, options.is_header):
         return "csv"
-    if named in ("parquet", "arrow"):
+    if named in _BINARY_FORMATS:
         raise BadFileError(
-            f"is not the {named.capitalize()} file that its name says; copy it again, or set data.format"
+            f"is not the {_BINARY_FORMATS[named]} file that its name says; copy it again, or set data.format"
         )
+    # Web applications export pages of HTML or XML under these names.
+    if suffix in OTHER_SPREADSHEETS:
+        raise BadFileError("is a spreadsheet in a format that is not read; save it as .xlsx or CSV")
     if named is None:
         report.warnings.append("is read as plain text; if it is a table or JSON, set data.format")
     return named or "text"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ..records import BadFileError, BrokenRowError, Row, excerpt
+from ..records import BadFileError, BrokenRowError, Row, Text, excerpt
 from ..report.counts import FileReport
 from ..rows.messages import is_message
 from ..values import JSON_DECODER, TOO_DEEP, is_too_deep, parse_json, syntax_problem
@@ -21,7 +21,7 @@ _BLOCK = 1 << 18
 
 
 def looks_like_json(head: str) -> bool:
-    return _START.match(head) is not None
+    return _START.match(head) is not None or _is_continued_prompt(_parsed(head.lstrip().partition("\n")[0]))
 
 
 def read_rows(text: TextIO, head: str, report: FileReport) -> Iterator[Row]:
@@ -61,6 +61,14 @@ def _opens_chat(text: str) -> bool:
         return False
 
 
+def _is_continued_prompt(value: Any) -> bool:
+    """Whether a line is `[[prompt, continuation]]`, as BitDistiller saves what its teacher wrote."""
+    match value:
+        case [[str(), str()]]:
+            return True
+    return False
+
+
 def _holds_two_rows(line: str) -> bool:
     try:
         end = JSON_DECODER.raw_decode(line, line.index("{"))[1]
@@ -74,7 +82,7 @@ def _is_one_per_line(lines: list[str]) -> bool:
         return True
     first = lines[0].strip()
     if first.startswith("["):
-        return _opens_chat(first) and _parsed(first) is not None
+        return _is_continued_prompt(_parsed(first)) or (_opens_chat(first) and _parsed(first) is not None)
     if not first.startswith("{") or _parsed(first) is not None:
         return True
     # The first line is broken, or longer than what was read of it, or the start of an indented object.
@@ -87,9 +95,10 @@ def _lines(text: TextIO) -> Iterator[Row]:
     for number, line in numbered_lines(text):
         if line.strip():
             try:
-                yield Row(number, parse_json(_bare(line)), len(line))
+                value = parse_json(_bare(line))
             except BrokenRowError as error:
-                yield Row(number, error, len(line))
+                value = error
+            yield Row(number, Text("".join(value[0])) if _is_continued_prompt(value) else value, len(line))
 
 
 class _Scanner:
