@@ -3,8 +3,9 @@
 from tuneyard.core import transitions
 from tuneyard.core.jobs import JobRecord, new_id
 from tuneyard.core.locations import Locator
+from tuneyard.core.migrations import as_first_read
 from tuneyard.core.spec import Resources, Spec
-from tuneyard.core.store import spec_hash
+from tuneyard.core.storage import Storage
 from tuneyard.core.transitions import ConflictError
 from tuneyard.service.access.limits import allowed_priority, check_priority, check_size
 from tuneyard.service.context import Backend
@@ -25,14 +26,17 @@ def submit(spec: Spec, project: str, idempotency_key: str | None, backend: Backe
     else:
         check(spec, project, backend)
         job = store.submit(new_id("job"), spec, idempotency_key, project)
-    if not was_made_from(job, spec):
+    if not was_made_from(job, spec, backend.storage):
         raise ConflictError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
     return job
 
 
-def was_made_from(job: JobRecord, spec: Spec) -> bool:
-    # The hash outlives a resume with other resources, and the spec an upgrade that adds a key.
-    return job.spec == spec or job.submitted_hash == spec_hash(spec)
+def was_made_from(job: JobRecord, spec: Spec, storage: Storage) -> bool:
+    """Also after an upgrade has changed the defaults, or a resume the job's resources or priority."""
+    readings = (spec, as_first_read(spec))
+    if job.spec.model_copy(update={"resources": spec.resources, "priority": spec.priority}) not in readings:
+        return False
+    return job.spec in readings or (storage.accepted_job(job.id) or job).spec in readings
 
 
 def resume(job: JobRecord, resources: Resources | None, backend: Backend) -> JobRecord:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tuneyard.core.runs import FastPath, Phase
+from tuneyard.core.runs import FastPath, Phase, WarningCode
 from tuneyard.core.spec import DistillLoss, Resources
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.checkpoints.format import Checkpoint
@@ -66,7 +66,8 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, groundwork: Ground
     if execution.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     elif spec.resources.gradient_checkpointing is True:  # Perhaps only by a restart that has other things to try.
-        log.warning("This model has no gradient checkpointing, and trains without it.")
+        message = "This model has no gradient checkpointing, and trains without it."
+        groundwork.reporter.warn(WarningCode.SETTINGS_CHANGED, message)
     if recipe.has_four_bit_base:
         pack_base(built, ranks.device)
         log.info("%s frozen parameters are held in 4 bits.", f"{size.four_bit:,}")

@@ -4,8 +4,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tuneyard.core.runs import RunRequest
+from tuneyard.core.text import printable
 from tuneyard.trainer.data.describe import print_data
 from tuneyard.trainer.preparation import resolve_run
+from tuneyard.trainer.run_length import describe_choice
 from tuneyard.trainer.tuning.forecast import find_card, forecast, precision_on
 
 
@@ -30,5 +32,9 @@ def check_run(request: RunRequest, gpu: str | None = None, host_gib: float | Non
         f"\nPlanned steps: {plan.total_steps:,} ({plan.steps_per_epoch:,} per epoch, of {training.batch_size} "
         f"examples), with a peak learning rate of {training.learning_rate:g}."
     )
+    for line in describe_choice(request.spec.training, training):
+        console.print(line)
+    for warning in run.warnings:
+        console.print(printable(f"Warning: {warning.message} [{warning.code}]"), style="yellow")
     if card is not None or host_gib is not None:
         console.print("", *forecast(run, card, host_gib), sep="\n")

@@ -9,12 +9,12 @@ from transformers import PreTrainedModel
 
 from tuneyard.core.errors import diverged
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import CrossEntropyLoss, Spec
+from tuneyard.core.spec import CrossEntropyLoss, GemLoss, Spec
 from tuneyard.trainer.batching.loader import Loader, example_weights
 from tuneyard.trainer.batching.micro_batch import MicroBatch
 from tuneyard.trainer.data import Examples
 from tuneyard.trainer.losses import build_loss
-from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY
+from tuneyard.trainer.losses.head import CORRECT, CROSS_ENTROPY, ENTROPY, TEMPERED
 from tuneyard.trainer.modeling.forward import Output, TrainingModule
 from tuneyard.trainer.modeling.paths import install_paths, loader_for
 from tuneyard.trainer.modeling.placing import place
@@ -61,6 +61,7 @@ def evaluate(
         eval_accuracy=sums.statistics[CORRECT] / targets,
         eval_entropy=sums.statistics[ENTROPY] / targets,
         eval_strided_perplexity=strided,
+        eval_tempered_loss=sums.statistics[TEMPERED] / targets if isinstance(spec.loss, GemLoss) else None,
     )
 
 
@@ -70,9 +71,8 @@ def evaluate_model(
     """Score a model that is in no engine. It comes from the host, and is left on the device."""
     on_gpu = ranks.device.type == "cuda"
     [path] = install_paths([model], spec, int(examples.lengths.max()), ranks)
-    module = TrainingModule(
-        place(model, ranks), path, build_loss(CrossEntropyLoss()), head_chunk(on_gpu), compiled=False
-    )
+    loss = build_loss(spec.loss if isinstance(spec.loss, GemLoss) else CrossEntropyLoss())
+    module = TrainingModule(place(model, ranks), path, loss, head_chunk(on_gpu), compiled=False)
     loader = loader_for(path, evaluation_capacity(spec.resources, on_gpu), ranks)
     return evaluate(module.eval(), ranks, loader, examples, spec, 0, between)
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from tuneyard.core import runs
 from tuneyard.core.errors import Work
-from tuneyard.core.runs import FastPath, Phase, Planned, Scores
+from tuneyard.core.runs import FastPath, Phase, Planned, Scores, WarningCode
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.compression.calibration import Calibrator
@@ -77,7 +77,8 @@ class Groundwork:
         allowed = wanted.model_copy(update={} if fast_paths.allows(FastPath.COMPILE) else {"compile": False})
         execution = plan_execution(allowed, job, room)
         if departs_from(wanted, execution):
-            log.warning("The resources that the spec sets cannot fit this machine, so the run takes others.")
+            message = "The resources that the spec sets cannot fit this machine, so the run takes others."
+            self.reporter.warn(WarningCode.SETTINGS_CHANGED, message)
         if not room.fits(execution, job):
             log.warning("By its estimate, the run leaves less memory to spare than it should, and may run out.")
         self.reporter.send(remedies(wanted, execution, job, room))
@@ -110,6 +111,8 @@ class Groundwork:
                 run = data.complete(
                     lambda: place(self.load_teacher(run), self.ranks), partial(self.progress, Phase.GENERATING)
                 )
+            if self.ranks.is_main:
+                self.reporter.pass_on(run.data.warnings)
         if run.spec.compression is not None:
             if self.ranks.from_main(lambda: self.notes.get_note("original") is None):
                 self._measure_original(run)
@@ -160,10 +163,10 @@ class Groundwork:
         log.info("Calibrating on %d examples, with %d tokens.", len(chosen), tokens)
         model = place(self._load(self._original), self.ranks)
         if tokens < (widest := max(min(layer.weight.shape) for layer in linear_layers(model).values())):
-            log.warning(
-                "That is too few tokens to show what layers of width %d are given, so quality will suffer. Give more "
-                "or longer examples in compression.calibration.",
-                widest,
+            self.reporter.warn(
+                WarningCode.COMPRESSION_LOSS,
+                f"Calibration has {tokens:,} tokens. That is too few tokens to show what layers of width {widest} are "
+                "given, so quality will suffer. Give more or longer examples in compression.calibration.",
             )
         calibrator = Calibrator(model, [], self.ranks, self.calibration, partial(self.progress, Phase.CALIBRATING))
         mine = examples.take(calibrator.my_share(chosen.tolist()))

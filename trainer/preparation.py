@@ -1,7 +1,7 @@
 """Everything that can be settled, and can go wrong, before a run needs weights or a GPU."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import remove_folder, write_atomically
 from tuneyard.core.hardware import Machine, host_memory_mib
-from tuneyard.core.runs import Phase, RunRequest
+from tuneyard.core.migrations import holds_first_release_work
+from tuneyard.core.runs import JobWarning, Phase, RunRequest
 from tuneyard.core.spec import DistillLoss, ModelOptions, Spec
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.compression import compression_method
@@ -23,7 +24,9 @@ from tuneyard.trainer.modeling.building import Recipe, build_skeleton
 from tuneyard.trainer.modeling.config import context_length, load_config
 from tuneyard.trainer.modeling.source import ModelSource, download_weights, resolve_source, settings_folder
 from tuneyard.trainer.reporting import Reporter
-from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults
+from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults, with_choices
+from tuneyard.trainer.resuming import examples_changed, forget_old_examples, kept_encodings, why_other_data
+from tuneyard.trainer.run_length import choose_run_length, describe_choice
 from tuneyard.trainer.tuning.fitting import Fitting
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,7 @@ class PreparedRun:
     plan: StepPlan
     calibration: Examples | None  # If it has data of its own.
     notes: list[str]  # What compression will do.
+    warnings: list[JobWarning]
     host_memory_mib: int = field(default_factory=host_memory_mib)  # That a node's ranks may plan with.
     too_small: list[Machine] = field(default_factory=list)  # Of the request's machines.
 
@@ -84,6 +88,7 @@ def resolve_run(
     *,
     precision: str,
     earlier: ResolvedSpec | None = None,
+    encodings: Mapping[str, str] = {},
     on_progress: Callable[[int, int | None], None],
     on_report: Callable[[DataReport], None] = lambda _: None,
 ) -> PreparedRun:
@@ -99,7 +104,7 @@ def resolve_run(
         teacher = _pinned_source(request, teacher_options, *before)
         contexts["loss.teacher"] = context_length(load_config(settings_folder(teacher), teacher_options))
     spec = resolve_defaults(request.spec, contexts=contexts, precision=precision)
-    notes = compression_method(spec.compression).describe(build_skeleton(config, options)) if spec.compression else []
+    spec, notes = _fit_compression(spec, config)
 
     tokenizer = load_tokenizer(folder, spec)
     if options.context is not None:
@@ -116,6 +121,7 @@ def resolve_run(
         locations=request.locations,
         cache=request.cache,
         pinned_revisions=earlier.data_revisions if earlier else {},
+        pinned_encodings=encodings,
         on_progress=on_progress,
     )
     calibration = _prepare_calibration(spec, prepare)
@@ -133,17 +139,38 @@ def resolve_run(
             message = f"evaluation.prompts.{number} fills the model's context of {context} tokens. Shorten it."
             raise RunError(ErrorCode.INVALID_SPEC, message)
 
+    spec = _with_run_length(spec, data.train, earlier)
     plan = StepPlan(spec, data.train.lengths)
     resolved = ResolvedSpec(
         spec=spec,
         model=source,
         teacher=teacher,
         data_hash=text_hash(data.fingerprint, calibration.fingerprint) if calibration else data.fingerprint,
+        content_hash=text_hash(data.content_hash, calibration.content_hash if calibration else ""),
+        encodings=dict(encodings),
         data_revisions=data.revisions | (calibration.revisions if calibration else {}),
         total_steps=plan.total_steps,
         versions=library_versions(),
     )
-    return PreparedRun(resolved, config, tokenizer, data, plan, calibration.train if calibration else None, notes)
+    own_examples = calibration.train if calibration else None
+    warnings = data.warnings + (calibration.warnings if calibration else [])
+    return PreparedRun(resolved, config, tokenizer, data, plan, own_examples, notes, warnings)
+
+
+def _fit_compression(spec: Spec, config: PreTrainedConfig) -> tuple[Spec, list[str]]:
+    """The spec with what the model decides about its compression, and what that will do."""
+    if spec.compression is None:
+        return spec, []
+    skeleton = build_skeleton(config, spec.model_options)
+    compression = with_choices(spec.compression, compression_method(spec.compression).choose(skeleton))
+    return spec.model_copy(update={"compression": compression}), compression_method(compression).describe(skeleton)
+
+
+def _with_run_length(spec: Spec, train: Examples, earlier: ResolvedSpec | None) -> Spec:
+    """A run keeps the batch size and the epochs that it began with, whatever `auto` would choose now."""
+    kept = earlier.spec.training.model_dump(include={"batch_size", "epochs"}) if earlier else {}
+    training = choose_run_length(with_choices(spec.training, kept), len(train.group_starts), int(train.lengths.sum()))
+    return spec.model_copy(update={"training": training})
 
 
 def _pinned_source(
@@ -179,8 +206,7 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
     reporter.advance(Phase.PREPARING)
     output = request.output
     earlier = abandoned = ResolvedSpec.read(output)
-    has_results = bool(runs.checkpoint_steps(output)) or (output / runs.MODEL).exists()
-    if writes and request.may_start_over and not has_results:
+    if writes and request.may_start_over and not (runs.has_results(output) or holds_first_release_work(output)):
         earlier = None
     if not writes:
         request = request.model_copy(update={"cache": request.cache.model_copy(update={"refresh": False})})
@@ -188,9 +214,7 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
     def write_report(report: DataReport) -> None:
         # A refused resume must leave the earlier run's report as it was.
         if writes and earlier is None:
-            write_atomically(output / runs.DATA_REPORT, report.model_dump_json(indent=2))
-            for line in report.summary_lines():
-                log.info("%s", line)
+            _write_report(report, output)
 
     def show_progress(done: int, total: int | None) -> None:
         reporter.advance(Phase.PREPARING, phase_fraction=done / total if total else None)
@@ -198,29 +222,67 @@ def prepare_run(request: RunRequest, reporter: Reporter, *, precision: str | Non
     choices = (request.spec.training.precision, earlier and earlier.spec.training.precision, precision)
     chosen = next((choice for choice in choices if choice not in (None, "auto")), "auto")
     run = resolve_run(
-        request, precision=str(chosen), earlier=earlier, on_progress=show_progress, on_report=write_report
+        request,
+        precision=str(chosen),
+        earlier=earlier,
+        encodings=kept_encodings(abandoned, output, resumes=earlier is not None),
+        on_progress=show_progress,
+        on_report=write_report,
     )
-    if earlier is not None and (changes := run.resolved.differences(earlier)):
-        remedy = "use a new output folder" if request.may_start_over else "submit a new job"
-        message = f"This run cannot go on from what it started with: {'; '.join(changes)}. Undo that, or {remedy}."
-        raise RunError(ErrorCode.RESUME_MISMATCH, message)
-    if writes and earlier is None:
-        if abandoned is None or run.resolved.differences(abandoned):
-            remove_folder(output / runs.GROUNDWORK)
-            for name in (runs.TEACHER_DATA, runs.HELD_OUT_TEACHER_DATA):
-                (output / name).unlink(missing_ok=True)
-        write_resolved(run.resolved, output)
-        for note in run.notes:
-            log.info("%s", note)
-    elif writes and earlier is not None and earlier.spec.training.precision == "auto":
-        write_resolved(run.resolved, output)  # Before any work is done in that precision.
+    if earlier is not None:
+        run = _go_on(run, earlier, request, writes=writes)
+    elif writes:
+        _begin(run, abandoned, request)
+    if writes:
+        reporter.pass_on(run.warnings)
     if request.machines:
         too_small = fitting_of(run).too_small(request.machines) if writes else []
         run = replace(run, host_memory_mib=min(each.host_memory_mib for each in request.machines), too_small=too_small)
-    reporter.advance(Phase.PREPARING, total_steps=run.plan.total_steps)
+    batch_size, epochs = int(run.spec.training.batch_size), float(run.spec.training.epochs)
+    reporter.advance(Phase.PREPARING, total_steps=run.plan.total_steps, batch_size=batch_size, epochs=epochs)
     for source in filter(None, (run.resolved.model, run.resolved.teacher)):
         download_weights(source)
     return run
+
+
+def _begin(run: PreparedRun, abandoned: ResolvedSpec | None, request: RunRequest) -> None:
+    output, resolved = request.output, run.resolved
+    if abandoned is None or resolved.differences(abandoned) or resolved.data_hash != abandoned.data_hash:
+        remove_folder(output / runs.GROUNDWORK)
+        forget_old_examples(output)
+    write_resolved(resolved, output)
+    for note in (*run.notes, *describe_choice(request.spec.training, run.spec.training)):
+        log.info("%s", note)
+
+
+def _go_on(run: PreparedRun, earlier: ResolvedSpec, request: RunRequest, *, writes: bool) -> PreparedRun:
+    """The rank that `writes` judges the data. The others' examples are held to its own afterwards."""
+    changes, has_other_examples = run.resolved.differences(earlier), run.resolved.data_hash != earlier.data_hash
+    if has_other_examples and writes:
+        changes += filter(None, [why_other_data(run.resolved, earlier, run.data.report, request)])
+    if changes:
+        remedy = "use a new output folder" if request.may_start_over else "submit a new job"
+        message = f"This run cannot go on from what it started with: {'; '.join(changes)}. Undo that, or {remedy}."
+        raise RunError(ErrorCode.RESUME_MISMATCH, message)
+    past = {"first_format": earlier.first_format, "examples_changed": earlier.examples_changed or has_other_examples}
+    resolved = run.resolved.model_copy(update=past)
+    if writes:
+        if has_other_examples:
+            forget_old_examples(request.output)
+        is_outdated = has_other_examples or resolved.content_hash != earlier.content_hash
+        if is_outdated:
+            _write_report(run.data.report, request.output)
+        # Last, so that the above is done again after a crash, and before any work is done in the chosen precision.
+        if is_outdated or earlier.spec.training.precision == "auto":
+            write_resolved(resolved, request.output)
+    warnings = run.warnings + ([examples_changed(run.spec)] if resolved.examples_changed else [])
+    return replace(run, resolved=resolved, warnings=warnings)
+
+
+def _write_report(report: DataReport, output: Path) -> None:
+    write_atomically(output / runs.DATA_REPORT, report.model_dump_json(indent=2))
+    for line in report.summary_lines():
+        log.info("%s", line)
 
 
 def write_resolved(resolved: ResolvedSpec, output: Path) -> None:

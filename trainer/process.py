@@ -64,7 +64,8 @@ def run_rank(request: RunRequest, scratch: Path, events_fd: int) -> int:
     redact_output()
     configure_libraries(request.device)
     configure_logging(rank)
-    reporter = Reporter(events_fd, is_main=rank == 0)
+    reporter = Reporter(events_fd, is_main=rank == 0, warnings=request.warnings)
+    logging.getLogger("tuneyard").addHandler(reporter)
     fast_paths.begin(request.avoid, reporter.warn)
     outcome: Outcome
     try:

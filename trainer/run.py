@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tuneyard.core import runs
+from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import remove_partials
 from tuneyard.core.runs import Phase, RunRequest, WarningCode
 from tuneyard.trainer.assembly import assemble
@@ -42,12 +43,19 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
             request, reporter, precision="bf16" if has_bf16(ranks.device) else "fp32", writes=ranks.is_main
         )
 
+    if ranks.from_main(lambda: run.resolved.data_hash) != run.resolved.data_hash:
+        message = "The nodes make different examples of the data. Give them the same files and release, and resume."
+        raise RunError(ErrorCode.RESUME_MISMATCH, message)
+
     reporter.advance(Phase.LOADING)
     recipe = make_recipe(run)
     checkpoint = ranks.from_main(lambda: _resume_point(output))
     state = checkpoint.manifest.state if checkpoint else TrainingState()
     if checkpoint is not None:  # Each node may have its own copy.
         checkpoint = Checkpoint(runs.checkpoint_folder(output, state.step), checkpoint.manifest)
+        recipe = recipe.going_on_from(checkpoint.manifest.recipe)
+        if checkpoint.manifest.resolved.data_hash != run.resolved.data_hash:
+            state.forget_evaluations()
     started -= state.run_seconds
     records = Records(output, writes=ranks.is_main)
     records.rewind(state)

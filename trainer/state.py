@@ -1,9 +1,11 @@
 """What the loop remembers beside the weights. The data position and the rate follow from `step`."""
 
+from operator import attrgetter
+
 from pydantic import BaseModel
 
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import DistillLoss, Spec
+from tuneyard.core.spec import Spec
 
 
 class TrainingState(BaseModel):
@@ -32,11 +34,7 @@ class TrainingState(BaseModel):
         self.train_seconds += seconds
 
     def record_evaluation(self, scores: Scores, spec: Spec) -> None:
-        def loss(scores: Scores) -> float:
-            # A student is judged by how near it is to its teacher.
-            return scores.eval_objective if isinstance(spec.loss, DistillLoss) else scores.eval_loss
-
-        early_stopping = spec.evaluation.early_stopping
+        early_stopping, loss = spec.evaluation.early_stopping, attrgetter(spec.metric)
         self.last_eval = scores
         if scores.step == 0:
             # The untrained model is a baseline, never a candidate for the export.
@@ -49,6 +47,11 @@ class TrainingState(BaseModel):
             self.evaluations_without_gain = 0
         else:
             self.evaluations_without_gain += 1
+
+    def forget_evaluations(self) -> None:
+        """Scores on other held-out examples cannot be compared with those to come."""
+        self.initial_eval = self.last_eval = self.best_eval = self.loss_to_beat = None
+        self.evaluated_step, self.evaluations_without_gain = min(self.evaluated_step, self.step - 1), 0
 
     def exported_step(self, spec: Spec) -> int:
         """The step that the run would export if it ended now."""

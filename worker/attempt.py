@@ -112,7 +112,8 @@ class _Attempt:
                     tenure.begin_export()
                     outcome = Stopped()
                     if not tenure.should_stop:
-                        supervisor, outcome = self._launch(request.to_export(), environment, workspace)
+                        export = request.to_export(tenure.job.warnings)
+                        supervisor, outcome = self._launch(export, environment, workspace)
                 if tracking is not None:
                     tracking.outcome = outcome
             outcome = self._store(workspace, outcome)

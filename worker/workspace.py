@@ -65,13 +65,14 @@ def open_workspace(host: Host, tenure: Tenure) -> Iterator[Workspace]:
 def open_scratch(host: Host, tenure: Tenure) -> Iterator[Workspace]:
     """To plan a job again that has trained. That needs none of its checkpoints, and leaves its outputs as they are."""
 
-    def copy_resolved_spec() -> None:
-        if (file := host.storage.outputs.open(tenure.job, runs.RESOLVED_SPEC)) is not None:
-            with file.content:
-                Path(folder, runs.RESOLVED_SPEC).write_bytes(file.content.read())
+    def copy_records() -> None:
+        for name in (runs.RESOLVED_SPEC, runs.DATA_REPORT, runs.METRICS):
+            if (file := host.storage.outputs.open(tenure.job, name)) is not None:
+                with file.content:
+                    Path(folder, name).write_bytes(file.content.read())
 
     with tempfile.TemporaryDirectory(prefix="tuneyard-plan-") as folder:
-        tenure.while_renewing(copy_resolved_spec, unless_stopped=True)
+        tenure.while_renewing(copy_records, unless_stopped=True)
         yield Workspace(Path(folder))
 
 

@@ -1,7 +1,6 @@
 """`client.fine_tuning.jobs.list_events`: a job's events and its metrics, in one list by time."""
 
 import heapq
-import json
 import re
 from collections.abc import Iterator
 from operator import attrgetter
@@ -26,8 +25,6 @@ Level = Literal["info", "warn", "error"]
 
 _ID = re.compile(r"ftevent-[0-9]{17}-(message|metrics)")
 _LEVELS: dict[EventType, Level] = {EventType.FAILED: "error", EventType.REQUEUED: "warn", EventType.WARNED: "warn"}
-# A report grows only with the rows that it has to tell of.
-_LARGEST_REPORT_BYTES = 4 << 20
 
 
 class OpenAIEvent(BaseModel):
@@ -61,36 +58,18 @@ def _messages(job: JobRecord, after: str | None, backend: Backend) -> Iterator[O
     for _, event in reversed(backend.store.events(job.id)):
         event_id = _event_id(event.time.timestamp(), "message")
         if after is None or event_id < after:
-            warnings = _data_warnings(job, backend) if event.type is EventType.PREPARED else []
-            yield _message(event_id, event, warnings)
+            yield _message(event_id, event)
 
 
-def _message(event_id: str, event: JobEvent, warnings: list[str]) -> OpenAIEvent:
+def _message(event_id: str, event: JobEvent) -> OpenAIEvent:
     return OpenAIEvent(
         id=event_id,
         type="message",
-        level="warn" if warnings else _LEVELS.get(event.type, "info"),
-        message="\n".join([event.message, *warnings]),
+        level=_LEVELS.get(event.type, "info"),
+        message=event.message,
         data=event.model_dump(mode="json", include={"type", "status", "reason", "attempt"}),
         created_at=int(event.time.timestamp()),
     )
-
-
-def _data_warnings(job: JobRecord, backend: Backend) -> list[str]:
-    """The SDK cannot fetch the data report, and its users too must learn of rows that are not trained as written."""
-    where = f"The job's {runs.DATA_REPORT} lists them."
-    with open_or_empty(backend, job, runs.DATA_REPORT) as file:
-        if reading.size_of(file) > _LARGEST_REPORT_BYTES:
-            return [f"Many rows were truncated, dropped, repeated or held out. {where}"]
-        file.seek(0)
-        report = json.loads(file.read() or b"{}")
-    losses = [
-        f"Rows of the {name} data that were {what}: {split[what]:,}. {where}"
-        for name, split in (("training", report), ("validation", report.get("eval") or {}))
-        for what in ("truncated", "dropped")
-        if split.get(what)
-    ]
-    return [*losses, *report.get("warnings", [])]
 
 
 def _measurements(job: JobRecord, after: str | None, file: BinaryIO) -> Iterator[OpenAIEvent]:

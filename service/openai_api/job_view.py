@@ -23,16 +23,20 @@ class OpenAIJobError(BaseModel):
 
 
 class OpenAIUsedHyperparameters(BaseModel):
-    n_epochs: int | None = Field(description="Null if the spec has `max_steps`, or part of an epoch.")
-    batch_size: int
+    """`auto` gives way to the chosen number once the data is prepared."""
+
+    n_epochs: Literal["auto"] | int | None = Field(description="Null if the spec has `max_steps`, or part of an epoch.")
+    batch_size: Literal["auto"] | int
     learning_rate_multiplier: Literal["auto"] | float
 
     @classmethod
-    def of(cls, spec: Spec) -> Self:
-        epochs, rate = float(spec.training.epochs), spec.training.learning_rate
+    def of(cls, job: JobRecord) -> Self:
+        training, rate = job.spec.training, job.spec.training.learning_rate
+        epochs = job.progress.epochs or training.epochs
+        is_whole = training.max_steps is None and (epochs == "auto" or epochs % 1 == 0)
         return cls(
-            n_epochs=int(epochs) if epochs.is_integer() and spec.training.max_steps is None else None,
-            batch_size=spec.training.batch_size,
+            n_epochs=None if not is_whole else epochs if epochs == "auto" else int(epochs),
+            batch_size=job.progress.batch_size or training.batch_size,
             learning_rate_multiplier="auto" if rate == "auto" else rounded(min(rate, 1e300) / UNIT_RATE),
         )
 
@@ -65,7 +69,7 @@ class OpenAIJob(BaseModel):
 
     @classmethod
     def of(cls, job: JobRecord) -> Self:
-        spec, hyperparameters = job.spec, OpenAIUsedHyperparameters.of(job.spec)
+        spec, hyperparameters = job.spec, OpenAIUsedHyperparameters.of(job)
         return cls(
             id=job.id,
             organization_id=job.project,

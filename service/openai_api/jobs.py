@@ -55,7 +55,7 @@ def _made_by_earlier_try(spec: Spec, project: str, backend: Backend) -> JobRecor
     store.require_whole()
     since, newest = store.now() - _RETRY_SECONDS, store.newest_first(None, None, _JOBS_PER_READ, project=project)
     for job in takewhile(lambda job: job.created_at.timestamp() >= since, newest):
-        if admission.was_made_from(job, spec) and job.status not in (Status.FAILED, Status.CANCELLED):
+        if job.status not in (Status.FAILED, Status.CANCELLED) and admission.was_made_from(job, spec, backend.storage):
             store.save(job.id)  # This may be what the earlier try failed at.
             return job
     return None

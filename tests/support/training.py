@@ -60,7 +60,8 @@ def tiny_spec(model, data, **changes):
     base = {
         "model": str(model),
         "data": {"train": str(data), "shuffle": False},
-        "training": {"batch_size": 5, "learning_rate": 3e-3, "eps": 1e-4, "weight_decay": 0.1, "warmup_ratio": 0.3},
+        "training": {"epochs": 1, "batch_size": 5, "learning_rate": 3e-3}
+        | {"eps": 1e-4, "weight_decay": 0.1, "warmup_ratio": 0.3},
     }
     return merged(base, changes)
 
@@ -73,7 +74,7 @@ def train(document, output, *, before=None, must_finish=True, plots=False, avoid
     request = request_for(document, output).model_copy(update={"avoid": list(avoid)})
     run = run_stage(request, before=before, plots=plots)
     if isinstance(run.outcome, runs.Finished):
-        exported = run_stage(request.to_export(), before=before, plots=plots)
+        exported = run_stage(request.to_export(run.warnings), before=before, plots=plots)
         run = Run(output, exported.outcome, run.warnings + exported.warnings)
     assert not must_finish or isinstance(run.outcome, runs.Finished), run.log
     return run

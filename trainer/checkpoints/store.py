@@ -7,6 +7,7 @@ from pathlib import Path
 from tuneyard.core import runs
 from tuneyard.core.files import remove_folder
 from tuneyard.trainer.checkpoints.format import Checkpoint, DamagedCheckpointError, Manifest
+from tuneyard.trainer.reporting import warning_code
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def newest_sound_checkpoint(output: Path) -> Checkpoint | None:
                 Checkpoint.open(runs.checkpoint_folder(output, best)).verify()
             return checkpoint
         except DamagedCheckpointError as error:
-            log.warning("%s Going back to before step %d.", error, step)
+            log.warning("%s Going back to before step %d.", error, step, extra=warning_code(runs.WarningCode.WORK_REPEATED))
             aside = folder.with_name(f"damaged-{folder.name}")
             remove_folder(aside)
             folder.rename(aside)

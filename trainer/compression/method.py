@@ -1,6 +1,7 @@
 """What a compression method can do to a run, in the order in which it is asked."""
 
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -10,6 +11,10 @@ from tuneyard.trainer.shelf import Shelf
 
 class Method:
     """As it stands, this is no compression."""
+
+    def choose(self, skeleton: PreTrainedModel) -> dict[str, Any]:
+        """What `auto` means for this model, by the keys of the method's options."""
+        return {}
 
     def describe(self, skeleton: PreTrainedModel) -> list[str]:
         """What will be done to a model, given without weights. Raises `RunError` if it cannot be done."""

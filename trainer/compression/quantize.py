@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -24,6 +25,8 @@ from tuneyard.trainer.shelf import Shelf
 _QUERY_OR_KEY = re.compile(r"(^|\.)(q_\w+|k_\w+|w[qk]|c_attn|\w*(qkv|query|key)\w*)$", re.IGNORECASE)
 # A model is refused if more than this share of its blocks would stay as it is.
 _MOST_LEFT_OUT = 0.5
+# Fast kernels take the first three. Below 16, the scales would weigh more than a quarter of the 4-bit codes.
+_GROUP_SIZES = (128, 64, 32, *range(127, 15, -1))
 
 
 def build(options: Quantize) -> Method:
@@ -37,6 +40,14 @@ class Quantization(Method):
         self._options = options
         self._quantizer = QUANTIZERS[options.format]
         self._names: list[str] = []
+
+    @property
+    def _group_size(self) -> int:
+        return int(self._options.group_size)
+
+    def choose(self, skeleton: PreTrainedModel) -> dict[str, Any]:
+        common = math.gcd(*(weight_matrix(layer).shape[1] for layer in linear_layers(skeleton).values()))
+        return {"group_size": next((size for size in _GROUP_SIZES if common % size == 0), -1)}
 
     def describe(self, skeleton: PreTrainedModel) -> list[str]:
         options, layers = self._options, linear_layers(skeleton)
@@ -69,7 +80,7 @@ class Quantization(Method):
         return lines
 
     def _require_whole_groups(self, widths: dict[str, int]) -> None:
-        size = self._options.group_size
+        size = self._group_size
         if misfit := next((name for name, width in widths.items() if width % size), None):
             common = math.gcd(*widths.values())
             fitting = sorted(
@@ -103,7 +114,7 @@ class Quantization(Method):
                 calibrator.shelf.put(name, {"low": low, "high": high})
 
     def _watch(self, layer: torch.nn.Module) -> Watch:
-        inputs, size = weight_matrix(layer).shape[1], self._options.group_size
+        inputs, size = weight_matrix(layer).shape[1], self._group_size
         return Watch([layer], inputs, inputs if size == -1 else size)
 
     def transform(self, model: PreTrainedModel, shelf: Shelf | None) -> None:
@@ -120,7 +131,7 @@ class Quantization(Method):
             if isinstance(layer, LoraLayer):
                 # peft keeps adapters in fp32, but the engine does not, and the export must round the sum that it did.
                 layer.to(dtype)
-            model.set_submodule(name, QuantizedLayer(layer, self._options.format, self._options.group_size))
+            model.set_submodule(name, QuantizedLayer(layer, self._options.format, self._group_size))
 
     def unwrap(self, model: PreTrainedModel) -> None:
         for name in self._names:
@@ -132,7 +143,7 @@ class Quantization(Method):
 
     @torch.no_grad()
     def save(self, model: PreTrainedModel, folder: Path) -> None:
-        layers, size = {name: model.get_submodule(name) for name in self._names}, self._options.group_size
+        layers, size = {name: model.get_submodule(name) for name in self._names}, self._group_size
         tensors = model.state_dict()
         if isinstance(self._quantizer, IntegerQuantizer) and not self._why_unpacked(layers):
             # Imported late, as it takes a second that only this export needs to spend.

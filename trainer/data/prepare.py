@@ -41,6 +41,8 @@ class PreparedData:
     """What the job should say of its data."""
     fingerprint: str
     """A hash of the ids and labels of both sets. It does not depend on how or where the files are stored."""
+    content_hash: str
+    """A hash of the files and their sources' settings. It does not depend on how they are prepared."""
     revisions: dict[str, str]
     """The commit of each hub dataset, to be given back as `pinned_revisions`."""
     is_chat: bool
@@ -59,6 +61,7 @@ def prepare_data(
     locations: Mapping[str, Path],
     cache: CacheSettings,
     pinned_revisions: Mapping[str, str],
+    pinned_encodings: Mapping[str, str] = {},
     on_progress: Callable[[int, int | None], None],
     on_report: Callable[[DataReport], None],
 ) -> PreparedData:
@@ -74,7 +77,7 @@ def prepare_data(
             ErrorCode.INVALID_SPEC,
             f"evaluation.stride would skip text, since the model's context is {max_length} tokens. Use at most that.",
         )
-    sources = Sources(spec.data, locations, cache.folder, pinned_revisions)
+    sources = Sources(spec.data, locations, cache.folder, pinned_revisions, pinned_encodings)
     encoder = RowEncoder(spec, text_encoder(tokenizer), max_length, vocab_size)
     encoders: dict[Side, RowEncoder] = {"train": encoder, "eval": encoder}
     if spec.data.from_teacher is not None:
@@ -116,6 +119,7 @@ def prepare_data(
         report=report,
         warnings=[],
         fingerprint=manifest.fingerprint,
+        content_hash=content,
         revisions=sources.revisions,
         is_chat=bool(report.shapes.get("chat")),
         end_token_ids=tuple(manifest.end_token_ids),

@@ -23,8 +23,9 @@ def estimate_gamma(
     progress: Callable[[float], None],
 ) -> float:
     """The mean, over ten random batches, of its mean top probability. Collective."""
-    chosen = examples.sample(_BATCHES * training.batch_size, training.seed)
-    batches = [chosen[start : start + training.batch_size] for start in range(0, len(chosen), training.batch_size)]
+    size = int(training.batch_size)
+    chosen = examples.sample(_BATCHES * size, training.seed)
+    batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
     for number, indices in enumerate(batches):
         for batch in loader.micro_batches(examples, indices, np.ones(len(indices))):

@@ -6,8 +6,7 @@ from functools import partial
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials, write_atomically
-from tuneyard.core.runs import Phase, RunRequest, Summary
-from tuneyard.core.spec import GemLoss
+from tuneyard.core.runs import Phase, JobWarning, RunRequest, Summary, WarningCode
 from tuneyard.trainer.compression.report import Size
 from tuneyard.trainer.export.handover import Handover, scores_at
 from tuneyard.trainer.export.model_card import model_card
@@ -19,8 +18,6 @@ from tuneyard.trainer.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
-_FLATTER_BY_DESIGN = " GEM's flatter predictions alone can raise it: compare eval_accuracy, which they leave as it is."
-
 
 def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     began, output = time.monotonic(), request.output
@@ -30,7 +27,7 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     reporter.advance(
         Phase.EXPORTING, step=state.step, total_steps=handover.planned_steps, loss=state.last_loss, eval_loss=eval_loss
     )
-    _remark_on_training(handover)
+    _remark_on_training(handover, reporter)
     remove_partials(output)
     if not (output / runs.PLOTS).exists():  # A new attempt's folder starts without them.
         draw_plots(output)
@@ -46,7 +43,7 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
         report = assessment.report(size)
         write_atomically(output / runs.COMPRESSION_REPORT, report.model_dump_json(indent=2))
         log.info("What compression cost:\n%s", "\n".join([*report.table(), *report.notes]))
-    summary = _summarise(handover, time.monotonic() - began)
+    summary = _summarise(handover, time.monotonic() - began, reporter.warnings)
     write_atomically(output / runs.SUMMARY, summary.model_dump_json(indent=2))
     log.info("Exported step %d to %s/, which passed its reload check.", handover.step, runs.MODEL)
     log.info(
@@ -62,16 +59,23 @@ def _on_this_machine(recipe: Recipe, request: RunRequest) -> Recipe:
     return recipe.model_copy(update={"source": recipe.source.model_copy(update={"folder": folder})})
 
 
-def _remark_on_training(handover: Handover) -> None:
+def _remark_on_training(handover: Handover, reporter: Reporter) -> None:
     state, scores = handover.state, scores_at(handover.state, handover.step)
     if state.step < handover.planned_steps:
         log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
-    if scores and state.initial_eval and scores.eval_loss > state.initial_eval.eval_loss:
-        remark = _FLATTER_BY_DESIGN if isinstance(handover.resolved.spec.loss, GemLoss) else ""
-        log.warning("The exported model's evaluation loss is higher than before training.%s", remark)
+    if scores is None or state.initial_eval is None:
+        return
+    metric = handover.resolved.spec.metric
+    before, after = getattr(state.initial_eval, metric), getattr(scores, metric)
+    if after > before:
+        message = (
+            f"The exported model's {metric} is {after:.4g}, which is higher than before training ({before:.4g}). "
+            "Lower training.learning_rate or training.epochs, or give more data."
+        )
+        reporter.warn(WarningCode.HELD_OUT_LOSS_ROSE, message)
 
 
-def _summarise(handover: Handover, export_seconds: float) -> Summary:
+def _summarise(handover: Handover, export_seconds: float, warnings: list[JobWarning]) -> Summary:
     state = handover.state
     return Summary(
         steps=state.step,
@@ -88,4 +92,5 @@ def _summarise(handover: Handover, export_seconds: float) -> Summary:
         supervised_tokens=state.supervised_tokens,
         train_seconds=state.train_seconds,
         run_seconds=state.run_seconds + export_seconds,
+        warnings=warnings,
     )

@@ -17,6 +17,8 @@ class TokenLoss:
     per_target: Callable[..., torch.Tensor]
     # Whether its value says so little that training also logs cross-entropy and entropy.
     needs_diagnostics: bool = False
+    # If it fits the data at a temperature other than 1, evaluations also take the cross-entropy there.
+    temperature: float | None = None
     # Optional, and faster than autograd. From a `Softmax`, which it may overwrite, and columns of ids and weights:
     # the values, and the gradient of their weighted sum.
     closed_form: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None

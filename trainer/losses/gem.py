@@ -15,7 +15,8 @@ _LOGSIGMOID_SLOPE = 0.01
 
 def build(options: GemLoss) -> TokenLoss:
     closed_form = partial(_closed_form, beta=options.beta, h=options.h)
-    return TokenLoss(partial(gem, beta=options.beta, h=options.h), needs_diagnostics=True, closed_form=closed_form)
+    per_target = partial(gem, beta=options.beta, h=options.h)
+    return TokenLoss(per_target, needs_diagnostics=True, temperature=options.beta, closed_form=closed_form)
 
 
 def gem(logits: Tensor, targets: Tensor, *, beta: float, h: str) -> Tensor:

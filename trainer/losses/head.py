@@ -12,9 +12,10 @@ from tuneyard.trainer.losses import TokenLoss
 from tuneyard.trainer.losses.cross_entropy import cross_entropy
 from tuneyard.trainer.losses.softmax import Softmax
 
-# The rows of the `[STATISTICS, targets]` statistics. The last two are 0 unless diagnostics were asked for.
-STATISTICS = 3
-CORRECT, CROSS_ENTROPY, ENTROPY = range(STATISTICS)
+# The rows of the `[STATISTICS, targets]` statistics. The middle two are 0 unless diagnostics were asked for,
+# and the last unless a loss with a temperature is being evaluated.
+STATISTICS = 4
+CORRECT, CROSS_ENTROPY, ENTROPY, TEMPERED = range(STATISTICS)
 
 Tensor = torch.Tensor
 # Makes a teacher's logits for a span of the targets.
@@ -50,13 +51,15 @@ def score_logits(
 ) -> tuple[Tensor, Tensor]:
     """The weighted loss, and each target's statistics. On all logits at once, this is the head's plain twin."""
     values = loss.per_target(logits, targets, *teacher_logits)
-    logits = logits.detach()
+    is_evaluation, logits = not logits.requires_grad, logits.detach()
     rows = [(logits.max(-1).indices == targets).to(values.dtype)]
     if diagnostics:
         log_probabilities = torch.log_softmax(logits, -1)
         rows += [cross_entropy(logits, targets), -(log_probabilities.exp() * log_probabilities).sum(-1)]
     else:
         rows += [torch.zeros_like(rows[0])] * 2
+    temperature = loss.temperature if is_evaluation else None
+    rows += [cross_entropy(logits / temperature, targets) if temperature else torch.zeros_like(rows[0])]
     return (values * weights.to(values.dtype)).sum(), torch.stack(rows)
 
 
@@ -88,6 +91,7 @@ class ChunkedHead:
         model, targets, weights = Softmax.of(precise), targets[:, None], weights[:, None].to(precise.dtype)
         columns = [(precise.max(-1, keepdim=True).indices == targets).to(precise.dtype)]
         columns += [model.cross_entropy(targets), model.entropy()] if diagnostics else [torch.zeros_like(weights)] * 2
+        columns += [torch.zeros_like(weights)]
         values, gradient = self._loss.closed_form(model, targets, weights, *teacher_logits)
         gradient = self.transform.backward(gradient, precise).to(logits.dtype)
         return gradient, ((values * weights).sum(), torch.cat(columns, dim=1).T)

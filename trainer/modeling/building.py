@@ -43,6 +43,13 @@ class Recipe(BaseModel):
     end_token_ids: list[int]
     template_token_ids: list[int]
     special_token_ids: list[int]  # The spec's own.
+    first_end_token_ids: list[int] | None = None  # That the run began with, if an upgrade has changed them.
+
+    def going_on_from(self, stored: "Recipe") -> "Recipe":
+        """An adapter trains the same tokens' rows as its checkpoint has, even if the examples are now others."""
+        first = stored.end_token_ids if stored.first_end_token_ids is None else stored.first_end_token_ids
+        kept = {"first_end_token_ids": None if first == self.end_token_ids else first}
+        return self.model_copy(update=kept | {"template_token_ids": stored.template_token_ids})
 
     @property
     def has_four_bit_base(self) -> bool:
@@ -167,8 +174,9 @@ def _complete(
 def _fresh_tokens(model: PreTrainedModel, recipe: Recipe, base_rows: int, base_stops: list[int]) -> list[int]:
     fresh_tokens = {*recipe.special_token_ids, *range(base_rows, recipe.tokenizer_size)}
     # A model that doesn't stop on an end marker, or cannot single it out, was not trained on the template.
-    if any(token not in base_stops or row_is_untrained(model, token) for token in recipe.end_token_ids):
-        fresh_tokens |= {*recipe.end_token_ids, *recipe.template_token_ids}
+    ends = recipe.end_token_ids if recipe.first_end_token_ids is None else recipe.first_end_token_ids
+    if any(token not in base_stops or row_is_untrained(model, token) for token in ends):
+        fresh_tokens |= {*ends, *recipe.template_token_ids}
     return sorted(fresh_tokens)
 
 

@@ -75,7 +75,7 @@ class _Run:
             request = request.model_copy(update={"spec": spec, "avoid": avoid})
         if not isinstance(outcome, Finished):
             return outcome
-        return Stopped() if self.should_stop else self._stage(request.to_export(), [])
+        return Stopped() if self.should_stop else self._stage(request.to_export(self.warnings), [])
 
     def _stage(self, request: RunRequest, gpus: list[Gpu]) -> Outcome:
         """Show the log as it grows."""

@@ -46,9 +46,11 @@ def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bo
     from tuneyard.cli.foreground import run_in_foreground
     from tuneyard.cli.local_request import local_request
     from tuneyard.cli.spec_files import load_spec
-    from tuneyard.core import runs
+    from tuneyard.core import migrations, runs
 
     request = local_request(load_spec(spec_path, overrides), output)
+    if migrations.holds_first_release_work(output):
+        request = request.model_copy(update={"spec": migrations.as_first_read(request.spec)})
     if not (output / runs.RESOLVED_SPEC).exists():
         _require_unused(output, runs.MODEL, runs.ADAPTER, runs.CHECKPOINTS, runs.METRICS, runs.SAMPLES, runs.SUMMARY)
     with exclusive(output, "tuneyard train"):

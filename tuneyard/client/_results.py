@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from tuneyard.client._errors import ClientError
-from tuneyard.core import jobs, workers
+from tuneyard.core import jobs, runs, workers
 
 Result = TypeVar("Result", bound=BaseModel)
 
@@ -17,12 +17,17 @@ class Reason(BaseModel):
     message: str
 
 
+class Summary(runs.Summary):
+    warnings: list[Reason] = Field(default=[])
+
+
 class Job(jobs.Job):
     phase: str
     error: Reason | None = None
     warnings: list[Reason] = Field(default=[])
     waiting: Reason | None = None
     reduced_resources: dict[str, Any] | None = None
+    summary: Summary | None = None
     spec: dict[str, Any]
 
 

@@ -4,13 +4,14 @@ import re
 import secrets
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field, model_validator
 
 from tuneyard.core.errors import Failure
 from tuneyard.core.hardware import Machine
 from tuneyard.core.leases import Lease, StopReason, Ticket
+from tuneyard.core.migrations import from_format_1
 from tuneyard.core.projects import DEFAULT_PROJECT
 from tuneyard.core.runs import FastPath, JobWarning, Phase, Progress, Stage, Summary
 from tuneyard.core.spec import Resources, Spec
@@ -130,13 +131,11 @@ class Happened(NamedTuple):
 
 
 class JobRecord(Job):
-    # Version 1 lacks only fields whose defaults are right for it.
-    format_version: Annotated[Literal[2], BeforeValidator(lambda version: 2 if version == 1 else version)] = 2
+    format_version: Literal[2] = 2
     sequence: int
     # Counts the changes, so that the newer of two copies can be told.
     revision: int = 1
     idempotency_hash: str | None = None
-    submitted_hash: str | None = None
     prepared: bool = False
     lease: Lease | None = None
     leases_given: int = 0
@@ -150,6 +149,11 @@ class JobRecord(Job):
     requeued_at: float | None = None
     # The attempt's folder that stands for the job. Only the holder of the lease can move it.
     output: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, record: Any) -> Any:
+        return from_format_1(record)
 
     def public(self, waiting: Waiting | None = None) -> Job:
         shown = {name: getattr(self, name) for name in Job.model_fields}

@@ -56,6 +56,10 @@ def checkpoint_steps(output: Path) -> list[int]:
     return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
+def has_results(output: Path) -> bool:
+    return bool(checkpoint_steps(output)) or (output / MODEL).exists()
+
+
 class Stage(StrEnum):
     PREPARE = "prepare"
     TRAIN = "train"
@@ -86,6 +90,38 @@ class FastPath(StrEnum):
     BITSANDBYTES = "bitsandbytes"
 
 
+class WarningCode(StrEnum):
+    NOT_COMPILED = "not_compiled"
+    KERNEL_FALLBACK = "kernel_fallback"
+    SLOW_NETWORK = "slow_network"
+    ROWS_DROPPED = "rows_dropped"
+    ROWS_CUT = "rows_cut"
+    DATA = "data"
+    CHAT_TEMPLATE = "chat_template"
+    MODEL = "model"
+    EXPORT = "export"
+    COMPRESSION_LOSS = "compression_loss"
+    SETTINGS_CHANGED = "settings_changed"
+    EXAMPLES_CHANGED = "examples_changed"
+    WORK_REPEATED = "work_repeated"
+    HELD_OUT_LOSS_ROSE = "held_out_loss_rose"
+
+
+class JobWarning(BaseModel):
+    """Something that a user should know of a job that goes on."""
+
+    code: WarningCode
+    message: str
+
+    def to_show(self) -> "JobWarning":
+        """It may quote an exception, of any length and with any of this process's secrets."""
+        return JobWarning(code=self.code, message=Redactor(os.environ).clean(self.message)[:_LONGEST_WARNING])
+
+    def is_news(self, known: Sequence["JobWarning"]) -> bool:
+        """Each rank may word one trouble in its own way, and that must not crowd out another."""
+        return self not in known and sum(each.code is self.code for each in known) < _MOST_WARNINGS_OF_A_CODE
+
+
 class Rendezvous(BaseModel):
     """Where the ranks of several nodes meet: a socket that node 0 listens on."""
 
@@ -112,10 +148,13 @@ class RunRequest(BaseModel):
     rendezvous: Rendezvous | None = None
     # Otherwise each node's `output` is its own copy of what the run began with, and only node 0's is kept.
     shares_output: bool = True
+    # The job's so far, for the export's summary.
+    warnings: list[JobWarning] = []
 
-    def to_export(self) -> "RunRequest":
+    def to_export(self, warnings: Sequence[JobWarning] = ()) -> "RunRequest":
         """What follows training, on node 0: one process, with no GPU."""
-        return self.model_copy(update={"stage": Stage.EXPORT, "device": "cpu", "machines": [], "rendezvous": None})
+        alone = {"device": "cpu", "machines": [], "rendezvous": None}
+        return self.model_copy(update=alone | {"stage": Stage.EXPORT, "warnings": list(warnings)})
 
     @property
     def log(self) -> str:
@@ -140,6 +179,8 @@ class RunRequest(BaseModel):
 class Progress(BaseModel):
     step: int = Field(default=0, description="Optimizer steps taken.")
     total_steps: int | None = Field(default=None, description="Known once the data is prepared.")
+    batch_size: int | None = Field(default=None, description="The spec's, or what `auto` chose from the data.")
+    epochs: float | None = Field(default=None, description="Likewise.")
     loss: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
@@ -157,36 +198,7 @@ class Scores(BaseModel):
     eval_accuracy: float
     eval_entropy: float
     eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
-
-
-class WarningCode(StrEnum):
-    NOT_COMPILED = "not_compiled"
-    KERNEL_FALLBACK = "kernel_fallback"
-    SLOW_NETWORK = "slow_network"
-    ROWS_DROPPED = "rows_dropped"
-    ROWS_CUT = "rows_cut"
-    DATA = "data"
-    CHAT_TEMPLATE = "chat_template"
-    MODEL = "model"
-    EXPORT = "export"
-    COMPRESSION_LOSS = "compression_loss"
-    SETTINGS_CHANGED = "settings_changed"
-    EXAMPLES_CHANGED = "examples_changed"
-
-
-class JobWarning(BaseModel):
-    """Something that a user should know of a job that goes on."""
-
-    code: WarningCode
-    message: str
-
-    def to_show(self) -> "JobWarning":
-        """It may quote an exception, of any length and with any of this process's secrets."""
-        return JobWarning(code=self.code, message=Redactor(os.environ).clean(self.message)[:_LONGEST_WARNING])
-
-    def is_news(self, known: Sequence["JobWarning"]) -> bool:
-        """Each rank may word one trouble in its own way, and that must not crowd out another."""
-        return self not in known and sum(each.code is self.code for each in known) < _MOST_WARNINGS_OF_A_CODE
+    eval_tempered_loss: float | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Summary(BaseModel):
@@ -207,6 +219,7 @@ class Summary(BaseModel):
     supervised_tokens: int
     train_seconds: float = Field(description="In optimizer steps alone.")
     run_seconds: float = Field(description="With loading, evaluation, checkpoints and the export.")
+    warnings: list[JobWarning] = []
 
 
 class Advanced(BaseModel):

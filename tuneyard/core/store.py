@@ -47,12 +47,6 @@ def job_key(job_id: str) -> str:
     return keys.job(job_id)
 
 
-def spec_hash(spec: Spec) -> str:
-    """A key that came after the first release is left out at its default, so that stored hashes still match."""
-    later_keys = {"resources": {key for key in ("device", "trim_last_block") if getattr(spec.resources, key) == "auto"}}
-    return keys.digest(json.dumps(spec.model_dump(mode="json", exclude=later_keys), sort_keys=True))
-
-
 def connection_options(timeout: float) -> dict[str, Any]:
     return {"decode_responses": True, "socket_timeout": timeout, "socket_connect_timeout": min(2, timeout)}
 
@@ -102,7 +96,6 @@ class JobStore:
             created_at=datetime.fromtimestamp(self.now(), UTC),
             sequence=self._redis.incr(keys.SEQUENCE),
             idempotency_hash=_key_hash(idempotency_key, project) if idempotency_key else None,
-            submitted_hash=spec_hash(spec),
         )
 
     def add(self, job: JobRecord) -> JobRecord:

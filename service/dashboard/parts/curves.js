@@ -10,6 +10,7 @@ import { Chart } from "./chart.js";
 const CHARTS = [
   { title: "Loss", train: "loss", eval: "eval_objective", isLarge: true },
   { title: "Cross-entropy", train: "cross_entropy", eval: "eval_loss" },
+  { title: "Cross-entropy at GEM's temperature", eval: "eval_tempered_loss" },
   { title: "Accuracy", train: "accuracy", eval: "eval_accuracy", format: percent },
   { title: "Learning rate", train: "learning_rate" },
   { title: "Gradient norm", train: "grad_norm" },

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from tuneyard.core.spec.data import DataSources
-from tuneyard.core.spec.types import ByType, Count, Section, Switch, one_of, refuse
+from tuneyard.core.spec.types import Auto, ByType, Count, Section, Switch, one_of, refuse
 
 _REFIT_FROM_REDUCTION = 0.4
 
@@ -42,14 +42,14 @@ class Quantize(_Method):
     published_rate: ClassVar[float] = 8e-6
 
     type: Literal["quantize"] = "quantize"
-    format: Literal["int2", "int3", "int4", "nf3"] = "int2"
+    format: Literal["int2", "int3", "int4", "nf3"] = "int4"
     """Evenly spaced levels in 2, 3 or 4 bits, or eight levels spaced for normally distributed weights."""
     group_size: Annotated[
-        Annotated[int, Field(ge=2, le=2**31 - 1)] | Annotated[int, Field(ge=-1, le=-1)],
-        one_of("a whole number above 1, or -1 for whole rows"),
-    ] = 128
-    """Neighbouring weights of a row that share a scale, or -1 for the whole row. It must divide every layer's inputs;
-    the refusal names sizes that do."""
+        Auto | Annotated[int, Field(ge=2, le=2**31 - 1)] | Annotated[int, Field(ge=-1, le=-1)],
+        one_of('"auto", a whole number above 1, or -1 for whole rows'),
+    ] = "auto"
+    """Neighbouring weights of a row that share a scale, or -1 for the whole row. It must divide every layer's inputs.
+    `auto` is the first of 128, 64 and 32 that does, else the largest from 16 to 128, else -1."""
     clip: bool = True
     """Search each group for the range that rounds best, before training."""
     calibration: Calibration = Calibration()

@@ -6,10 +6,10 @@ from pydantic import Field, JsonValue, model_validator
 
 from tuneyard.core.spec.compression import Calibration, Compression, Quantize
 from tuneyard.core.spec.data import BLOCK_LENGTH, Data, HubDataset, listed
-from tuneyard.core.spec.methods import CrossEntropyLoss, DistillLoss, Lora, Loss
+from tuneyard.core.spec.methods import CrossEntropyLoss, DistillLoss, GemLoss, Lora, Loss
 from tuneyard.core.spec.model import Model, ModelOptions, as_options
 from tuneyard.core.spec.resources import Resources
-from tuneyard.core.spec.training import Checkpointing, Evaluation, Profile, Training
+from tuneyard.core.spec.training import Checkpointing, Evaluation, Metric, Profile, Training
 from tuneyard.core.spec.types import Name, Section, one_of, refuse
 
 
@@ -74,6 +74,8 @@ class Spec(Section):
                 "name a teacher, or set compression",
                 key="loss.teacher",
             )
+        if self.evaluation.metric == "eval_tempered_loss" and not isinstance(self.loss, GemLoss):
+            refuse('is measured only with the loss "gem"; remove it', key="evaluation.metric")
         if isinstance(self.compression, Quantize) and self.adapter is not None and self.adapter.dropout:
             refuse(
                 "cannot be combined with quantization, which rounds the adapter and its layer as one weight; use 0",
@@ -100,6 +102,12 @@ class Spec(Section):
                 key="training.precision",
             )
         return self
+
+    @property
+    def metric(self) -> Metric:
+        """The held-out figure that the run is judged by. Lower is better."""
+        fitting: Metric = getattr(self.loss, "metric", "eval_loss")
+        return fitting if self.evaluation.metric == "auto" else self.evaluation.metric
 
     @property
     def model_options(self) -> ModelOptions:

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from tuneyard.core.spec.model import Model, ModelOptions
+from tuneyard.core.spec.training import Metric
 from tuneyard.core.spec.types import Auto, ByType, Name, Section, one_of, refuse
 
 Weighting = Literal["token", "sequence", "sequence_sum"]
@@ -21,6 +22,8 @@ class CrossEntropyLoss(Section):
 class GemLoss(Section):
     """GEM, which keeps sampled answers diverse."""
 
+    metric: ClassVar[Metric] = "eval_tempered_loss"
+
     type: Literal["gem"] = "gem"
     weighting: Weighting = "token"
     """As for cross-entropy."""
@@ -34,6 +37,7 @@ class DistillLoss(Section):
     """Distillation: train towards a teacher's whole next-token distribution."""
 
     published_rate: ClassVar[float] = 8e-6
+    metric: ClassVar[Metric] = "eval_objective"
 
     type: Literal["distill"] = "distill"
     weighting: Weighting = "sequence_sum"

@@ -8,14 +8,20 @@ from tuneyard.core.spec.types import Auto, Count, Section, one_of
 
 LION_BETAS = [0.9, 0.99]
 
+Metric = Literal["eval_loss", "eval_objective", "eval_tempered_loss"]
+
 
 class Training(Section):
-    epochs: Annotated[float, Field(gt=0, le=1e6)] = 1
-    """May be a fraction. An epoch's last, short batch is trained."""
+    epochs: Annotated[
+        Auto | Annotated[float, Field(gt=0, le=1e6)], one_of('"auto" or a number above 0, up to 1000000')
+    ] = "auto"
+    """May be a fraction. An epoch's last, short batch is trained. `auto` is the fewest that give 100 steps, and at
+    most 10."""
     max_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
     """Overrides `epochs`. 0 prepares, evaluates and exports without training."""
-    batch_size: Count = 32
-    """Examples per optimizer step, over all ranks."""
+    batch_size: Annotated[Auto | Count, one_of('"auto" or a whole number above 0')] = "auto"
+    """Examples per optimizer step, over all ranks. `auto` [goes by the data's size](methods.md#batch-size-and-epochs),
+    from 1 for a few dozen examples to 32 for thousands."""
     learning_rate: Annotated[Auto | Annotated[float, Field(gt=0)], one_of('"auto" or a number above 0')] = "auto"
     """The peak rate. `auto` is the first that applies: 1e-4 with LoRA, 2e-6 with Basis Sharing, 8e-6 with quantization
     or distillation, else 2e-5; and a fifth of that with Lion."""
@@ -55,8 +61,8 @@ class Checkpointing(Section):
     keep: Count = 2
     """How many of the newest stay. With `export: "best"` the best one stays too."""
     export: Literal["last", "best"] = "last"
-    """`best` is the trained step with the lowest `eval_loss`, or `eval_objective` when distilling. It is saved when it
-    is found, and needs evaluation data."""
+    """`best` is the trained step with the lowest `evaluation.metric`. It is saved when it is found, and needs
+    evaluation data."""
 
 
 class Profile(Section):
@@ -96,5 +102,8 @@ class Evaluation(Section):
     """How the prompts are answered."""
     stride: Count | None = None
     """Score plain text in windows of `max_length` tokens that start this many tokens apart."""
+    metric: Literal[Auto, Metric] = "auto"
+    """What the best checkpoint and early stopping go by. `auto` fits the loss: `eval_loss` for cross-entropy,
+    `eval_tempered_loss` for GEM, `eval_objective` for distillation."""
     early_stopping: EarlyStopping | None = None
-    """End the run once the loss that `checkpoint.export` goes by has stopped falling."""
+    """End the run once `metric` has stopped falling."""

@@ -99,5 +99,9 @@ class Storage:
     def add_job(self, job: JobRecord) -> None:
         self.job(job.id).write("job.json", job.model_dump_json(indent=2))
 
+    def accepted_job(self, job_id: str) -> JobRecord | None:
+        stored = self.job(job_id).read("job.json")
+        return None if stored is None else JobRecord.model_validate_json(stored)
+
     def remove_job(self, job_id: str) -> None:
         self.job(job_id).clear()
