@@ -111,6 +111,8 @@ class Groundwork:
                 run = data.complete(
                     lambda: place(self.load_teacher(run), self.ranks), partial(self.progress, Phase.GENERATING)
                 )
+            if self.ranks.is_main:
+                self.reporter.pass_on(run.data.warnings)
         if run.spec.compression is not None:
             if self.ranks.from_main(lambda: self.notes.get_note("original") is None):
                 self._measure_original(run)
@@ -161,10 +163,10 @@ class Groundwork:
         log.info("Calibrating on %d examples, with %d tokens.", len(chosen), tokens)
         model = place(self._load(self._original), self.ranks)
         if tokens < (widest := max(min(layer.weight.shape) for layer in linear_layers(model).values())):
-            log.warning(
-                "That is too few tokens to show what layers of width %d are given, so quality will suffer. Give more "
-                "or longer examples in compression.calibration.",
-                widest,
+            self.reporter.warn(
+                WarningCode.COMPRESSION_LOSS,
+                f"Calibration has {tokens:,} tokens. That is too few tokens to show what layers of width {widest} are "
+                "given, so quality will suffer. Give more or longer examples in compression.calibration.",
             )
         calibrator = Calibrator(model, [], self.ranks, self.calibration, partial(self.progress, Phase.CALIBRATING))
         mine = examples.take(calibrator.my_share(chosen.tolist()))

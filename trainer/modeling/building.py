@@ -46,6 +46,13 @@ class Recipe(BaseModel):
     special_token_ids: list[int]  # The spec's own.
     # The first release's adapters reach neither stacked experts nor the output of linear attention.
     narrow_targets: bool = True
+    first_end_token_ids: list[int] | None = None  # That the run began with, if an upgrade has changed them.
+
+    def going_on_from(self, stored: "Recipe") -> "Recipe":
+        """An adapter trains the same layers and tokens as its checkpoint has, even if the examples are now others."""
+        first = stored.end_token_ids if stored.first_end_token_ids is None else stored.first_end_token_ids
+        kept = stored.model_dump(include={"template_token_ids", "narrow_targets"})
+        return self.model_copy(update=kept | {"first_end_token_ids": None if first == self.end_token_ids else first})
 
     @property
     def has_four_bit_base(self) -> bool:
@@ -183,8 +190,9 @@ def _complete(
 def _fresh_tokens(model: PreTrainedModel, recipe: Recipe, base_rows: int, base_stops: list[int]) -> list[int]:
     fresh_tokens = {*recipe.special_token_ids, *range(base_rows, recipe.tokenizer_size)}
     # A model that doesn't stop on an end marker, or cannot single it out, was not trained on the template.
-    if any(token not in base_stops or row_is_untrained(model, token) for token in recipe.end_token_ids):
-        fresh_tokens |= {*recipe.end_token_ids, *recipe.template_token_ids}
+    ends = recipe.end_token_ids if recipe.first_end_token_ids is None else recipe.first_end_token_ids
+    if any(token not in base_stops or row_is_untrained(model, token) for token in ends):
+        fresh_tokens |= {*ends, *recipe.template_token_ids}
     return sorted(fresh_tokens)
 
 
