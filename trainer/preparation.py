@@ -161,8 +161,7 @@ def resolve_run(
         versions=library_versions(),
     )
     own_examples = calibration.train if calibration else None
-    warnings = data.warnings + (calibration.warnings if calibration else [])
-    return PreparedRun(resolved, config, tokenizer, data, plan, own_examples, notes, warnings)
+    return PreparedRun(resolved, config, tokenizer, data, plan, own_examples, notes, data.warnings)
 
 
 def _fit_compression(spec: Spec, config: PreTrainedConfig) -> tuple[Spec, list[str]]:
@@ -198,7 +197,9 @@ def _prepare_calibration(spec: Spec, prepare: Callable[..., PreparedData]) -> Pr
     if spec.calibration is None or spec.calibration.data is None:
         return None
     changes = {"eval": None, "eval_fraction": 0, "max_examples": None, "from_teacher": None, "train_on": "all"}
-    data = spec.data.model_copy(update=changes | {"train": spec.calibration.data})
+    # Nothing is learned from it, so no column can matter.
+    columns = spec.data.columns.model_copy(update={"ignore": [*spec.data.columns.ignore, "*"]})
+    data = spec.data.model_copy(update=changes | {"train": spec.calibration.data, "columns": columns})
     try:
         return prepare(spec.model_copy(update={"data": data}), on_report=lambda _: None)
     except RunError as error:

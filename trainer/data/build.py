@@ -1,7 +1,8 @@
 """Reading all sources into a folder of examples, with the account of their rows."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,16 @@ from pydantic import BaseModel
 from tuneyard.core.spec import Spec
 
 from .encoding import Outcome, RowEncoder
-from .examples import Examples, ExampleWriter, Indices
+from .examples import Examples, ExampleWriter, Indices, members
+from .mixing import choose_held_out, fair_shares, weighted, with_held_out
 from .parallel import map_batches
 from .readers import ReadOptions, TextUnit, read_file
-from .records import BadFileError, Remark, Row
+from .records import BadFileError, Remark
 from .refusals import invalid
-from .report.counts import DataReport, FileReport, SplitReport
+from .report.counts import DataReport, FileReport, SourceReport, SplitReport
 from .report.ledger import Ledger
 from .sources.files import DataFile, Side
-from .streams import Rows, WindowCutter, write_blocks, write_windows
+from .streams import Rows, SourcedRow, WindowCutter, write_blocks, write_windows
 
 
 class Manifest(BaseModel):
@@ -32,11 +34,23 @@ class Manifest(BaseModel):
 
 
 def open_examples(folder: Path, side: Side) -> Examples | None:
-    """A side has a file of its own, or a list of rows of the training file, or both if it is the training side."""
+    """A side has a file of its own, or shares the training file. A list may say which of its rows, and how often."""
     path, rows = folder / f"{side}.arrow", folder / f"{side}.npy"
     if rows.exists():
-        return Examples(folder / "train.arrow", np.load(rows, allow_pickle=False))
+        return Examples(path if path.exists() else folder / "train.arrow", np.load(rows, allow_pickle=False))
     return Examples(path) if path.exists() else None
+
+
+@dataclass
+class _Written:
+    examples: Examples
+    ledger: Ledger
+    unit_starts: Indices
+    """Where each row's examples begin, or each block."""
+    pool_sizes: list[int]
+
+    def of(self, units: Indices) -> Indices:
+        return members(self.unit_starts, len(self.examples), units)
 
 
 class Builder:
@@ -61,39 +75,43 @@ class Builder:
         """Broken rows and missing targets are left for the caller to find in the report."""
         data, stride = self._spec.data, self._spec.evaluation.stride
         self._on_progress(0, self._bytes_total)
-        ledger = Ledger()
-        train = self._write("train", folder, ledger, self._wanted_examples())
+        written = self._write_side("train", folder, with_held_out(data.max_examples, data.eval_fraction))
+        ledger = written.ledger
         report = ledger.rows_report()
         held_out, eval_ledger, eval_report = None, ledger, SplitReport()
+        if is_one_document := data.eval_fraction > 0 and len(written.unit_starts) == 1:
+            written.unit_starts = written.examples.group_starts
+        kept = np.arange(len(written.unit_starts))
 
-        if data.eval is not None:
+        if data.eval is not None and stride:
             eval_ledger = Ledger()
+            rows = self._rows(self._numbers("eval"), eval_ledger, "raw_line")
+            held_out = self._write_windows(rows, folder, eval_ledger)
+            eval_report = eval_ledger.with_examples(eval_ledger.rows_report(), held_out)
+        elif data.eval is not None:
+            own = self._write_side("eval", folder, None)
+            eval_ledger, eval_report = own.ledger, own.ledger.rows_report()
+            held_out = self._mix("eval", folder, own, np.arange(len(own.unit_starts)), eval_report)
+        elif data.eval_fraction and len(kept) > 1:
+            units = choose_held_out(len(kept), data.eval_fraction, data.max_examples, self._spec.training.seed)
+            report.held_out = eval_report.rows = len(units)
+            kept, chosen = np.delete(kept, units), written.of(units)
+            held_out = written.examples.subset(chosen)
+            report.held_out_rows = ledger.group(held_out, Remark("held_out", "held out by data.eval_fraction"))
             if stride:
-                held_out = self._write_windows(self._rows("eval", eval_ledger, "raw_line"), folder, eval_ledger)
-            else:
-                held_out = self._write("eval", folder, eval_ledger, None)
-            eval_report = eval_ledger.rows_report()
-        elif data.eval_fraction and len(train.group_starts) > 1:
-            groups = self._choose_held_out(len(train.group_starts))
-            report.held_out = eval_report.rows = len(groups)
-            chosen = train.members(groups)
-            mask = np.isin(np.arange(len(train)), chosen)
-            report.held_out_rows = ledger.group(train, mask, Remark("held_out", "held out by data.eval_fraction"))
-            kept = np.flatnonzero(~mask)
-            np.save(folder / "train.npy", kept)
-            train, held_out = (Examples(folder / "train.arrow", rows) for rows in (kept, chosen))
-            if stride:
-                held_out = self._window_held_out(held_out, folder, ledger)
+                held_out = self._window_held_out(held_out, folder, ledger, as_cut=self._blocks or is_one_document)
             else:
                 np.save(folder / "eval.npy", chosen)
+            ledger.with_examples(eval_report, held_out)
 
-        full = DataReport(max_length=self._encoder.max_length, **dict(ledger.with_examples(report, train)))
+        train = self._mix("train", folder, written, kept, report)
+        full = DataReport(max_length=self._encoder.max_length, **dict(report))
         if held_out is not None:
-            full.eval = eval_ledger.with_examples(eval_report, held_out)
+            full.eval = eval_report
             seen = np.isin(held_out.group_digests(), train.group_digests())
             full.overlap = int(seen.sum())
-            remark = Remark("overlap", "also in the training data")
-            full.overlap_rows = eval_ledger.group(held_out, seen[held_out.group_numbers], remark)
+            overlapping = held_out.subset(np.flatnonzero(seen[held_out.group_numbers]))
+            full.overlap_rows = eval_ledger.group(overlapping, Remark("overlap", "also in the training data"))
         self._on_progress(self._bytes_total, self._bytes_total)
         return Manifest(
             report=full,
@@ -107,33 +125,40 @@ class Builder:
         first = self._encoders["train"].chats.stop_ids if ledger.shapes["chat"] else []
         return [end_id for end_id in dict.fromkeys([*first, *sorted(ledger.end_ids)]) if end_id in ledger.end_ids]
 
-    def _wanted_examples(self) -> int | None:
-        """Enough to leave `max_examples` once the held-out share is taken."""
-        most, fraction = self._spec.data.max_examples, self._spec.data.eval_fraction
-        if most is None or not fraction:
-            return most
-        return most + max(1, math.floor(most * fraction / (1 - fraction) + 0.5))
+    def _numbers(self, side: Side) -> list[int]:
+        return [number for number, file in enumerate(self._files) if file.side == side]
 
-    def _choose_held_out(self, count: int) -> Indices:
-        data = self._spec.data
-        size = min(max(1, math.floor(count * data.eval_fraction + 0.5)), count - 1)
-        if data.max_examples is not None and count == self._wanted_examples():
-            size = count - data.max_examples
-        # RandomState's stream is frozen, so the split survives an upgrade of numpy.
-        return np.sort(np.random.RandomState(self._spec.training.seed).permutation(count)[:size])
+    def _by_source(self, side: Side) -> list[list[int]]:
+        return [list(numbers) for _, numbers in groupby(self._numbers(side), lambda number: self._files[number].index)]
 
-    def _rows(self, side: Side, ledger: Ledger, text_unit: TextUnit) -> Rows:
-        data = self._spec.data
-        is_header = self._encoders[side].shapes.is_header
-        for number, file in enumerate(self._files):
-            if file.side != side:
-                continue
-            options = ReadOptions(data.format, file.source.encoding, text_unit, self._blocks, is_header)
+    def _mix(self, side: Side, folder: Path, written: _Written, units: Indices, report: SplitReport) -> Examples:
+        """An epoch's examples: the `units`, each as often as its source's weight says."""
+        examples, taken = written.examples, []
+        files = examples.column("file")[written.unit_starts[units]]
+        for numbers in self._by_source(side):
+            weight, own = self._files[numbers[0]].source.weight, units[np.isin(files, numbers)]
+            repeated = weighted(own, weight, [self._spec.training.seed, numbers[0]])
+            report.left_out_by_weight += max(0, len(own) - len(repeated))
+            taken.append(rows := written.of(repeated))
+            sums = {"tokens": examples.lengths[rows].sum(), "supervised_tokens": examples.target_counts[rows].sum()}
+            report.mix.append(SourceReport(source=str(numbers[0]), weight=weight, examples=len(rows), **sums))
+        np.save(folder / f"{side}.npy", rows := np.concatenate(taken))
+        epoch = Examples(folder / f"{side}.arrow", rows)
+        written.ledger.with_examples(report, epoch, distinct=examples.subset(np.unique(rows)))
+        return epoch
+
+    def _rows(self, numbers: Sequence[int], ledger: Ledger, text_unit: TextUnit) -> Rows:
+        for number in numbers:
+            file = self._files[number]
+            source, shapes = file.source, self._encoders[file.side].shapes(file.source.columns)
+            options = ReadOptions(
+                self._spec.data.format, source.encoding, text_unit, self._blocks, shapes.is_header, source.sheet
+            )
             report = ledger.files[number] = FileReport(source=str(number), format="")
             try:
                 for row in read_file(file.path, file.suffix, options, report, self._progress_of(number)):
                     report.rows += 1
-                    yield number, row
+                    yield SourcedRow(number, row, shapes)
             except BadFileError as error:
                 raise invalid(f"{file.name} {error}.") from error
 
@@ -146,36 +171,57 @@ class Builder:
 
         return advance
 
-    def _write(self, side: Side, folder: Path, ledger: Ledger, limit: int | None) -> Examples:
-        rows = self._rows(side, ledger, self._text_unit)
-        path = folder / f"{side}.arrow"
+    def _write_side(self, side: Side, folder: Path, total: int | None) -> _Written:
+        pools = self._by_source(side)
+        sources = [self._files[numbers[0]].source for numbers in pools]
+        limits = [min(filter(None, (source.max_examples, total)), default=None) for source in sources]
+        if not any(limits) and all(source.weight == 1 for source in sources):
+            pools, limits = [self._numbers(side)], [None]  # Blocks may then run on from one source into the next.
+        written = self._write(side, folder, pools, limits)
+        if total is not None and sum(written.pool_sizes) > total:
+            # Only now is it known what each source can fill. Later rows must count as never checked.
+            shares = fair_shares(written.pool_sizes, total)
+            del written
+            (folder / f"{side}.arrow").unlink()
+            written = self._write(side, folder, pools, shares)
+        return written
+
+    def _write(self, side: Side, folder: Path, pools: list[list[int]], limits: Sequence[int | None]) -> _Written:
+        path, ledger, sizes = folder / f"{side}.arrow", Ledger(), []
+        starts: list[int] = []
         with ExampleWriter(path) as writer:
-            if self._blocks:
-                write_blocks(rows, self._encoder, writer, ledger, limit, self._cores)
-            else:
-                self._write_rows(rows, self._encoders[side], writer, ledger, limit)
-        return Examples(path)
+            for numbers, limit in zip(pools, limits, strict=True):
+                rows, before = self._rows(numbers, ledger, self._text_unit), len(starts)
+                end = None if limit is None else before + limit
+                if self._blocks:
+                    write_blocks(rows, self._encoder, writer, ledger, end, self._cores)
+                    starts += range(before, writer.count)
+                else:
+                    self._write_rows(rows, self._encoders[side], writer, ledger, starts, end)
+                sizes.append(len(starts) - before)
+        return _Written(Examples(path), ledger, np.array(starts, dtype=np.int64), sizes)
 
     def _write_rows(
-        self, rows: Rows, encoder: RowEncoder, writer: ExampleWriter, ledger: Ledger, limit: int | None
+        self, rows: Rows, encoder: RowEncoder, writer: ExampleWriter, ledger: Ledger, starts: list[int], end: int | None
     ) -> None:
         def wanted() -> Rows:
-            for file, row in rows:
-                if writer.groups == limit:
-                    ledger.leave_unused(file, row.line)
+            for item in rows:
+                if len(starts) == end:
+                    ledger.leave_unused(item.file, item.row.line)
                 else:
-                    yield file, row
+                    yield item
 
-        def encode(batch: list[tuple[int, Row]]) -> list[Outcome]:
-            return encoder.encode([row.value for _, row in batch])
+        def encode(batch: list[SourcedRow]) -> list[Outcome]:
+            return encoder.encode([(item.row.value, item.shapes) for item in batch])
 
-        for (file, row), outcome in map_batches(encode, wanted(), lambda item: item[1].size, self._cores):
-            if writer.groups == limit:
+        for (file, row, _), outcome in map_batches(encode, wanted(), lambda item: item.row.size, self._cores):
+            if len(starts) == end:
                 ledger.leave_unused(file, row.line)
             elif outcome.examples:
+                starts.append(writer.count)
                 for number, example in enumerate(outcome.examples, 1):
                     full_length = outcome.full_length if number == len(outcome.examples) else 0
-                    writer.add(example, file, row.line, full_length, continues=number > 1)
+                    writer.add(example, file, row.line, full_length, continues=number > 1 and outcome.shape == "chat")
                 ledger.shapes[outcome.shape] += 1
                 ledger.end_ids |= outcome.end_ids
                 ledger.note(file, row.line, outcome.remarks)
@@ -185,25 +231,25 @@ class Builder:
 
     def _cutter(self, writer: ExampleWriter) -> WindowCutter:
         assert self._spec.evaluation.stride is not None
-        return WindowCutter(writer, self._encoder.max_length, self._spec.evaluation.stride)
+        return WindowCutter(writer, self._encoder.part_length, self._spec.evaluation.stride)
 
     def _write_windows(self, rows: Rows, folder: Path, ledger: Ledger) -> Examples:
         with ExampleWriter(folder / "eval.arrow") as writer:
             write_windows(rows, self._encoder, self._cutter(writer), ledger, self._cores)
         return Examples(folder / "eval.arrow")
 
-    def _window_held_out(self, held_out: Examples, folder: Path, ledger: Ledger) -> Examples:
+    def _window_held_out(self, held_out: Examples, folder: Path, ledger: Ledger, *, as_cut: bool) -> Examples:
         if set(ledger.shapes) != {"text"}:
             raise invalid(
                 "evaluation.stride needs plain text, but data.train has chats or token ids. Remove the stride, or give "
                 "plain text as data.eval.",
             )
         origins = list(zip(held_out.column("file").tolist(), held_out.column("line").tolist(), strict=True))
-        if not self._blocks:
+        if not as_cut:
             # Read again, since an example may have lost its end to max_length.
             again, wanted = Ledger(), set(origins)
-            rows = self._rows("train", again, self._text_unit)
-            return self._write_windows(((file, row) for file, row in rows if (file, row.line) in wanted), folder, again)
+            rows = self._rows(self._numbers("train"), again, self._text_unit)
+            return self._write_windows((each for each in rows if (each.file, each.row.line) in wanted), folder, again)
         with ExampleWriter(folder / "eval.arrow") as writer:
             cutter = self._cutter(writer)
             for index, origin in enumerate(origins):

@@ -23,9 +23,6 @@ def print_data(console: Console, data: PreparedData) -> None:
         _print(console, *describe_groups("Overlap", report.overlap_rows))
     if report.calibration is not None:
         _print_split(console, "Calibration data", report.calibration)
-    if report.warnings:
-        _heading(console, "Warnings")
-        _print(console, *report.warnings, style="yellow")
     _heading(console, f"Lengths of the training examples, in tokens (the limit is {report.max_length:,})")
     _print(console, *_histogram(data.train))
 
@@ -49,9 +46,12 @@ def _print_split(console: Console, title: str, split: SplitReport) -> None:
     _heading(console, title)
     for file in split.files[:5]:
         form = ", ".join(filter(None, (file.format, file.encoding)))
-        _print(console, f"{file.source}: {counted(file.rows, 'row')} ({form})")
+        unread = f"; not read: {', '.join(file.ignored_columns[:10])}" if file.ignored_columns else ""
+        _print(console, f"{file.source}: {counted(file.rows, 'row')} ({form}{unread})")
     if len(split.files) > 5:
         _print(console, f"and {counted(len(split.files) - 5, 'more file')}")
+    if mix := split.describe_mix():
+        _print(console, "In an epoch:", *(f"  {line}" for line in mix))
     _print(console, split.counts(), f"Duplicates: {split.duplicates:,}")
     _print(console, *describe_groups("Duplicate", split.duplicate_rows))
     _print(console, *split.problems(), style="yellow")

@@ -1,4 +1,4 @@
-"""The examples of each row: token ids and labels, cut to the length limit."""
+"""The examples of each row: token ids and labels, within the length limit."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import BLOCK_LENGTH, Columns, Spec
 
 from .chat.encoder import ChatEncoder, read_as_token
 from .chunks import Chunk, cut_into_chunks, encode_chunks
 from .records import (
     IGNORE_INDEX,
+    BrokenRowError,
     Chat,
     Ids,
     Remark,
@@ -22,6 +23,8 @@ from .records import (
 )
 from .rows.shapes import Shapes
 from .text_encoder import TextEncoder
+
+_LONGEST = 2**24  # For a model that states no context.
 
 
 @dataclass
@@ -40,18 +43,27 @@ class Outcome:
 class RowEncoder:
     """Keeps no state between rows, so several threads can use it at once."""
 
-    def __init__(self, spec: Spec, encoder: TextEncoder, max_length: int, vocab_size: int) -> None:
-        self.shapes = Shapes(spec.data.columns, vocab_size)
-        self.encoder = encoder
-        self.chats = ChatEncoder(spec, encoder, max_length)
-        self.max_length = max_length
+    needs_response = True
 
-    def encode(self, values: Sequence[Any]) -> list[Outcome]:
-        outcomes = [Outcome() for _ in values]
+    def __init__(self, spec: Spec, encoder: TextEncoder, context: int | None, vocab_size: int) -> None:
+        self.encoder = encoder
+        self.max_length = spec.data.max_length or context or _LONGEST
+        # Of blocks, windows and the parts of a long document.
+        self.part_length = spec.data.max_length or min(BLOCK_LENGTH, self.max_length)
+        self.chats = ChatEncoder(spec, encoder, self.max_length)
+        self._data, self._vocab_size = spec.data, vocab_size
+        self._may_cut = spec.data.max_length is not None
+
+    def shapes(self, columns: Columns | None) -> Shapes:
+        columns, system = columns or self._data.columns, self._data.system
+        return Shapes(columns, self._vocab_size, system=system, needs_response=self.needs_response)
+
+    def encode(self, rows: Sequence[tuple[Any, Shapes]]) -> list[Outcome]:
+        outcomes = [Outcome() for _ in rows]
         texts: list[tuple[Outcome, str]] = []
-        for outcome, value in zip(outcomes, values, strict=True):
+        for outcome, (value, shapes) in zip(outcomes, rows, strict=True):
             try:
-                record = self.shapes.read(value, outcome.remarks)
+                record = shapes.read(value, outcome.remarks)
                 if isinstance(record, Chat):
                     outcome.shape = "chat"
                     self._encode_chat(outcome, record)
@@ -88,7 +100,13 @@ class RowEncoder:
         for (outcome, _), chunks, first in zip(texts, chunked, firsts, strict=True):
             parts = [first, *(encode_chunks(self.encoder, [chunk])[0] for chunk in chunks[1:])]
             ids = np.concatenate([self.framed(part, chunk) for part, chunk in zip(parts, chunks, strict=True)])
-            self._finish(outcome, [Tokens(ids, ids)], [self.encoder.end_id])
+            self._finish(outcome, [Tokens(part, part) for part in self._split(ids)], [self.encoder.end_id])
+
+    def _split(self, ids: Ids) -> list[Ids]:
+        cuts = [] if self._may_cut else list(range(self.part_length, len(ids), self.part_length))
+        if cuts and cuts[-1] == len(ids) - 1:  # Alone, the end token would be no target.
+            cuts[-1] -= 1
+        return np.split(ids, cuts)
 
     def _encode_chat(self, outcome: Outcome, chat: Chat) -> None:
         self._finish(outcome, self.chats.examples(chat, outcome.remarks), self.chats.stop_ids)
@@ -97,13 +115,20 @@ class RowEncoder:
         self._finish(outcome, [row], [self.encoder.end_id])
 
     def _finish(self, outcome: Outcome, group: Sequence[Tokens], end_ids: Iterable[int]) -> None:
+        longest = max(len(whole.input_ids) for whole in group)
+        if longest > self.max_length and not self._may_cut:
+            outcome.dropped = BrokenRowError(
+                f"is longer than the model's context of {self.max_length:,} tokens; shorten it, extend the context "
+                "with model.context, or set data.max_length to have it cut"
+            ).remark
+            return
         for whole in group:
             labels = whole.labels[: self.max_length].copy()
             labels[:1] = IGNORE_INDEX
             if (labels != IGNORE_INDEX).any():
                 outcome.examples.append(Tokens(whole.input_ids[: self.max_length].copy(), labels))
                 outcome.end_ids |= {end_id for end_id in end_ids if end_id in labels}
-        if (longest := max(len(whole.input_ids) for whole in group)) > self.max_length:
+        if longest > self.max_length:
             outcome.full_length = longest
         if outcome.examples:
             return

@@ -34,9 +34,16 @@ class Example(NamedTuple):
     """Unshifted, and -100 where not a target. The first is never a target."""
 
 
+def members(starts: Indices, count: int, chosen: Indices) -> Indices:
+    """The items of the `chosen` runs, in that order. The runs begin at `starts`, and hold `count` items in all."""
+    sizes = np.diff(starts, append=count)[chosen]
+    items: Indices = np.repeat(starts[chosen] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    return items
+
+
 class ExampleWriter:
     def __init__(self, path: Path) -> None:
-        self.groups = 0
+        self.count = 0
         # Python's own file, so that a full disk raises an OSError with its errno.
         self._file = path.open("wb")
         self._writer = pa.ipc.new_stream(self._file, _SCHEMA)
@@ -60,7 +67,7 @@ class ExampleWriter:
         digest = xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
         self._examples.append(example)
         self._facts.append((length, targets, max(length, full_length), file, line, digest, continues))
-        self.groups += not continues
+        self.count += 1
         self._tokens += length
         if self._tokens >= _BATCH_TOKENS or len(self._examples) >= _BATCH_EXAMPLES:
             self._flush()
@@ -80,7 +87,7 @@ class ExampleWriter:
 
 
 class Examples:
-    """The examples of an Arrow file, or those at `rows`, in file order."""
+    """The examples of an Arrow file, or those at `rows`, which may repeat."""
 
     def __init__(self, path: Path, rows: Indices | None = None) -> None:
         from datasets.table import MemoryMappedTable
@@ -116,10 +123,7 @@ class Examples:
 
     def members(self, groups: Indices) -> Indices:
         """The examples of `groups`, in that order."""
-        bounds = np.append(self.group_starts, len(self))
-        starts, sizes = bounds[groups], np.diff(bounds)[groups]
-        members: Indices = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
-        return members
+        return members(self.group_starts, len(self), groups)
 
     def group_digests(self) -> NDArray[np.uint64]:
         """Equal for groups of equal examples."""

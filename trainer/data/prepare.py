@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.runs import JobWarning
 from tuneyard.core.settings import CacheSettings
-from tuneyard.core.spec import BLOCK_LENGTH, Spec
+from tuneyard.core.spec import Spec
 
 from ..hashing import text_hash
 from .build import Builder, Manifest, open_examples
@@ -21,7 +21,7 @@ from .examples import Examples
 from .parallel import one_core_per_thread
 from .prompts import PromptEncoder
 from .report.counts import DataReport
-from .report.findings import for_user, has_chats, reason_to_stop
+from .report.findings import for_user, has_chats, job_warnings, reason_to_stop
 from .report.previews import previews
 from .sources.files import Side, Sources
 from .text_encoder import text_encoder
@@ -37,8 +37,8 @@ class PreparedData:
     train: Examples
     eval: Examples | None
     report: DataReport
-    warnings: list[JobWarning]
-    """What the job should say of its data."""
+    template_warnings: list[str]
+    """Those of the report's that are about the chat template."""
     fingerprint: str
     """A hash of the ids and labels of both sets. It does not depend on how or where the files are stored."""
     content_hash: str
@@ -50,6 +50,11 @@ class PreparedData:
     """The end markers that are trained."""
     template_token_ids: tuple[int, ...]
     """The added tokens that the chat template inserts."""
+
+    @property
+    def warnings(self) -> list[JobWarning]:
+        """What the job should say of its data."""
+        return job_warnings(self.report, self.template_warnings)
 
 
 def prepare_data(
@@ -67,26 +72,29 @@ def prepare_data(
 ) -> PreparedData:
     """Read, check and tokenize the spec's data. Several processes may do so at once on one cache.
 
-    `locations` gives the local path of each of `spec.data_files`. `on_progress` gets bytes read and their total.
+    `locations` gives the local path of each of `spec.data_files`, and `pinned_encodings` a file's encoding by its
+    name, where the spec has none. `on_progress` gets bytes read and their total.
     `on_report` is also called before raising for broken rows or missing targets. If there are chats and the tokenizer
     has no template, it gets the default one.
     """
-    max_length = spec.data.max_length or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
-    if (spec.evaluation.stride or 0) > max_length:
+    encoder = RowEncoder(spec, text_encoder(tokenizer), context, vocab_size)
+    if (spec.evaluation.stride or 0) > (window := encoder.part_length):
         raise RunError(
             ErrorCode.INVALID_SPEC,
-            f"evaluation.stride would skip text, since the model's context is {max_length} tokens. Use at most that.",
+            f"evaluation.stride would skip text, since the model's context is {window} tokens. Use at most that.",
         )
     sources = Sources(spec.data, locations, cache.folder, pinned_revisions, pinned_encodings)
-    encoder = RowEncoder(spec, text_encoder(tokenizer), max_length, vocab_size)
     encoders: dict[Side, RowEncoder] = {"train": encoder, "eval": encoder}
     if spec.data.from_teacher is not None:
-        encoders["train"] = PromptEncoder(spec, encoder.encoder, max_length, vocab_size)
+        encoders["train"] = PromptEncoder(spec, encoder.encoder, context, vocab_size)
     content = sources.identity()
 
+    def of_template(report: DataReport) -> list[str]:
+        return encoder.chats.warnings() if has_chats(report) else []
+
     def checked_report(manifest: Manifest) -> DataReport:
-        warnings = sources.warnings + (encoder.chats.warnings() if has_chats(manifest.report) else [])
-        report = for_user(manifest.report, [file.name for file in sources.files], warnings)
+        names, origins = [file.name for file in sources.files], [file.source_name for file in sources.files]
+        report = for_user(manifest.report, names, origins, sources.warnings + of_template(manifest.report))
         if error := reason_to_stop(report, spec):
             on_report(report)
             raise error
@@ -117,7 +125,7 @@ def prepare_data(
         train=train,
         eval=held_out,
         report=report,
-        warnings=[],
+        template_warnings=of_template(report),
         fingerprint=manifest.fingerprint,
         content_hash=content,
         revisions=sources.revisions,
@@ -129,12 +137,13 @@ def prepare_data(
 
 def _key(spec: Spec, encoder: RowEncoder, vocab_size: int, content: str) -> str:
     # Options are listed by what does not count, so that a new one is part of the key unless someone decides otherwise.
-    options = spec.data.model_dump_json(exclude={"train", "eval", "max_length", "shuffle", "chat_template"})
+    options = spec.data.model_dump_json(exclude={"train", "eval", "shuffle", "chat_template"})
+    sources = spec.data.settings_of(spec.data.train) + spec.data.settings_of(spec.data.eval)
     others = (
         encoder.max_length,
         vocab_size,
         spec.evaluation.stride,
-        spec.training.seed if spec.data.eval_fraction else None,
+        spec.training.seed if spec.data.eval_fraction or any(each.weight % 1 for each in sources) else None,
         spec.model_options.special_tokens,
         encoder.encoder.leading_ids.tolist(),
         sorted((name, str(token)) for name, token in encoder.encoder.tokenizer.special_tokens_map.items()),

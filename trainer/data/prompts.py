@@ -12,15 +12,15 @@ from tuneyard.core.spec import Spec
 from .chunks import Chunk
 from .encoding import Outcome, RowEncoder
 from .records import IGNORE_INDEX, Chat, Ids, Tokens
-from .rows.shapes import Shapes
 from .text_encoder import TextEncoder
 
 
 class PromptEncoder(RowEncoder):
-    def __init__(self, spec: Spec, encoder: TextEncoder, max_length: int, vocab_size: int) -> None:
+    needs_response = False
+
+    def __init__(self, spec: Spec, encoder: TextEncoder, context: int | None, vocab_size: int) -> None:
         assert spec.data.from_teacher is not None
-        super().__init__(spec, encoder, max_length, vocab_size)
-        self.shapes = Shapes(spec.data.columns, vocab_size, needs_response=False)
+        super().__init__(spec, encoder, context, vocab_size)
         self._train_on_all = spec.data.train_on == "all"
         self._characters = spec.data.from_teacher.prompt_characters
 

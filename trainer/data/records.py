@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 IGNORE_INDEX = -100
+# Reasons that the report treats apart.
+IGNORED_COLUMN, UNREAD_KEY, ZERO_WEIGHT = "ignored_column", "unread_key", "zero_weight"
 
 Ids = NDArray[np.int32]
 Message = dict[str, Any]
@@ -33,6 +35,13 @@ class BrokenRowError(UnusableRowError):
 
     def __init__(self, message: str) -> None:
         super().__init__("invalid", message)
+
+
+class UnreadKeyError(UnusableRowError):
+    """A row with a key that could change what is learned. It always stops the job: skipping would bias the data."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(UNREAD_KEY, message)
 
 
 class BadFileError(Exception):

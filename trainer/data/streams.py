@@ -21,9 +21,17 @@ from .records import (
     UnusableRowError,
 )
 from .report.ledger import Ledger
+from .rows.shapes import Shapes
 
-Rows = Iterator[tuple[int, Row]]
-"""Each row with the number of its file."""
+
+class SourcedRow(NamedTuple):
+    file: int
+    row: Row
+    shapes: Shapes
+    """How its source's rows are read."""
+
+
+Rows = Iterator[SourcedRow]
 
 
 class WindowCutter:
@@ -37,7 +45,7 @@ class WindowCutter:
 
     @property
     def is_full(self) -> bool:
-        return self._limit is not None and self._writer.groups >= self._limit
+        return self._limit is not None and self._writer.count >= self._limit
 
     def feed(self, ids: Ids, file: int, line: int) -> None:
         if not len(self._pending):
@@ -75,16 +83,16 @@ class _Step(NamedTuple):
 def write_blocks(
     rows: Rows, encoder: RowEncoder, writer: ExampleWriter, ledger: Ledger, limit: int | None, cores: int
 ) -> None:
-    cutter = WindowCutter(writer, encoder.max_length, encoder.max_length, limit)
+    cutter = WindowCutter(writer, encoder.part_length, encoder.part_length, limit)
 
     def steps() -> Iterator[_Step]:
-        for file, row in rows:
+        for file, row, shapes in rows:
             if cutter.is_full:
                 ledger.leave_unused(file, row.line)
                 continue
             remarks: list[Remark] = []
             try:
-                for chunk in cut_into_chunks(_pieces(row, encoder, remarks, 'data.text_mode "blocks"')):
+                for chunk in cut_into_chunks(_pieces(row, shapes, encoder, remarks, 'data.text_mode "blocks"')):
                     yield _Step(file, row.line, chunk, remarks)
                     if cutter.is_full:
                         break
@@ -103,8 +111,8 @@ def write_blocks(
             if step.chunk.last or cutter.is_full:
                 ledger.note(step.file, step.line, step.remarks)
             if cutter.is_full:
-                ledger.note(step.file, step.line, [Remark("partly_used", "data.max_examples is reached in this text")])
-    ledger.tail_tokens = cutter.finish()
+                ledger.note(step.file, step.line, [Remark("partly_used", "max_examples is reached in this text")])
+    ledger.tail_tokens = (ledger.tail_tokens or 0) + cutter.finish()
     ledger.end_ids.add(encoder.encoder.end_id)
 
 
@@ -115,10 +123,10 @@ def write_windows(rows: Rows, encoder: RowEncoder, cutter: WindowCutter, ledger:
     def pieces() -> Iterator[str]:
         nonlocal origin
         separator = ""
-        for file, row in rows:
+        for file, row, shapes in rows:
             remarks: list[Remark] = []
             try:
-                text = "".join(_pieces(row, encoder, remarks, "evaluation.stride", allow_blank=True))
+                text = "".join(_pieces(row, shapes, encoder, remarks, "evaluation.stride", allow_blank=True))
             except UnusableRowError as error:
                 ledger.drop(file, row.line, error.remark)
                 continue
@@ -142,9 +150,9 @@ def _tokenized(steps: Iterable[_Step], encoder: RowEncoder, cores: int) -> Itera
 
 
 def _pieces(
-    row: Row, encoder: RowEncoder, remarks: list[Remark], setting: str, *, allow_blank: bool = False
+    row: Row, shapes: Shapes, encoder: RowEncoder, remarks: list[Remark], setting: str, *, allow_blank: bool = False
 ) -> Iterable[str]:
-    record = encoder.shapes.read(row.value, remarks, prefer_text=True)
+    record = shapes.read(row.value, remarks, prefer_text=True)
     if isinstance(record, Text):
         return [encoder.checked_text(record.text, remarks, allow_blank=allow_blank)]
     if isinstance(record, RunningText):

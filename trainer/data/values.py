@@ -5,6 +5,7 @@ import decimal
 import json
 import math
 import re
+from collections.abc import Set
 from functools import lru_cache
 from typing import Any, Self
 
@@ -95,9 +96,12 @@ def plain_name(name: str) -> str:
 class Fields:
     """An object's members by their plain names."""
 
-    def __init__(self, members: dict[Any, Any]) -> None:
+    def __init__(self, members: dict[Any, Any], without: Set[str] = frozenset()) -> None:
+        self._conflicts = {plain_name(members.key)} - without if isinstance(members, ConflictingKeys) else set()
+        if without:
+            members = {key: value for key, value in members.items() if plain_name(str(key)) not in without}
         self.members = members
-        self._conflicts = {plain_name(members.key)} if isinstance(members, ConflictingKeys) else set()
+        self.used: set[str] = set()
         self._values: dict[str, Any] = {}
         for key, value in members.items():
             name = plain_name(str(key))
@@ -115,6 +119,14 @@ class Fields:
         value = self._values.get(name)
         return None if _is_missing(value) else value
 
+    def take(self, name: str) -> Any:
+        self.used.add(name)
+        return self.get(name)
+
+    def name_of(self, name: str) -> str | None:
+        """A value that is itself a name, such as a type's."""
+        return None if is_blank(value := self.get(name)) else plain_name(str(value))
+
     def first(self, *names: str) -> Any:
         return next((value for name in names if (value := self.get(name)) is not None), None)
 
@@ -128,9 +140,17 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
+def as_flag(value: Any) -> bool | None:
+    """None for anything but 0, 1, true and false."""
+    spelling = str(value).strip().lower()
+    return True if re.fullmatch(r"true|1(\.0*)?", spelling) else False if re.fullmatch(r"false|0(\.0*)?", spelling) else None
+
+
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, BrokenRowError):  # A spreadsheet's cell.
+        raise BrokenRowError(f"{what} {value}")
     if isinstance(value, _SpelledFloat):
         return value.spelling
     if isinstance(value, bool):

@@ -17,7 +17,7 @@ def with_first_defaults(spec: Document) -> Document:
     """Write down each key that the spec leaves out, and whose default was another or did not exist."""
     is_distilled = (spec.get("loss") or {}).get("type") == "distill"
     defaults: Document = {
-        "data": {"max_length": FIRST_MAX_LENGTH},
+        "data": {"max_length": FIRST_MAX_LENGTH, "columns": {"ignore": ["*"]}, "max_dropped_fraction": 1},
         "training": {"epochs": 1, "batch_size": 32},
         "evaluation": {"metric": "eval_objective" if is_distilled else "eval_loss"},
     }

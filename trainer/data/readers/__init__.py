@@ -1,6 +1,7 @@
 """Rows from a file of any supported format, a few at a time, each with its line."""
 
-from .formats import FORMAT_OF_SUFFIX, OTHER_SPREADSHEETS, ReadOptions, format_suffix, read_file
+from .arrays import NAMES as ARRAY_NAMES
+from .formats import FORMAT_OF_SUFFIX, ReadOptions, format_suffix, read_file
 from .plain_text import TextUnit
 
-__all__ = ["FORMAT_OF_SUFFIX", "OTHER_SPREADSHEETS", "ReadOptions", "TextUnit", "format_suffix", "read_file"]
+__all__ = ["ARRAY_NAMES", "FORMAT_OF_SUFFIX", "ReadOptions", "TextUnit", "format_suffix", "read_file"]

@@ -12,8 +12,6 @@ from ..records import IGNORE_INDEX, BadFileError, Row
 from .decoding import MAX_ROW_CHARACTERS
 
 NAMES = ("inputs.npy", "labels.npy")
-PACK_BOUNDARIES = "attention_masks_pack.json"
-"""LongAlign writes it beside the arrays, for its own packed copy of them."""
 
 
 def read_rows(folder: Path, on_position: Callable[[int], None]) -> Iterator[Row]:

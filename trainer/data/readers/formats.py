@@ -18,7 +18,7 @@ FORMAT_OF_SUFFIX = {
     ".arrow": "arrow",
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
 }
-OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
 _BINARY_FORMATS = {"parquet": "Parquet", "arrow": "Arrow", "xlsx": "Excel"}
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": (
@@ -44,6 +44,7 @@ class ReadOptions:
     running_text: bool
     """Whether a whole text file may come as `RunningText`."""
     is_header: tables.HeaderTest
+    sheet: str | None = None
 
 
 def format_suffix(name: str) -> str:
@@ -77,7 +78,7 @@ def read_file(
             return
         if start.startswith(b"PK\x03\x04"):
             report.format, report.unit = "xlsx", "row"
-            yield from workbooks.read_rows(path, options.is_header, report, on_position)
+            yield from workbooks.read_rows(path, options.sheet, options.is_header, report)
             return
 
         if is_binary(path, options.encoding):
@@ -102,7 +103,7 @@ def _detect(head: str, suffix: str, options: ReadOptions, report: FileReport) ->
             f"is not the {_BINARY_FORMATS[named]} file that its name says; copy it again, or set data.format"
         )
     # Web applications export pages of HTML or XML under these names.
-    if suffix in OTHER_SPREADSHEETS:
+    if suffix in _OTHER_SPREADSHEETS:
         raise BadFileError("is a spreadsheet in a format that is not read; save it as .xlsx or CSV")
     if named is None:
         report.warnings.append("is read as plain text; if it is a table or JSON, set data.format")

@@ -14,7 +14,7 @@ from .decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, numbered_lines, too_l
 HeaderTest = Callable[[Iterable[str]], bool]
 
 _DELIMITERS = (",", "\t", ";", "|")
-_MOST_TITLE_LINES = 20
+MOST_TITLE_LINES = 20
 _REPEATED_HEADER = "repeats its header, which is skipped"
 
 
@@ -41,7 +41,7 @@ def looks_like_table(head: str, is_header: HeaderTest) -> bool:
 
 
 def _find_header(head: str, is_header: HeaderTest) -> _Layout | None:
-    lines = [line[: 1 << 16] for line in head.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]]
+    lines = [line[: 1 << 16] for line in head.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]]
     found = [
         _Layout(number, delimiter, names, padded=line.count(f"{delimiter} ") == line.count(delimiter) > 0)
         for number, line in enumerate(lines, 1)
@@ -147,8 +147,12 @@ def _named(cells: list[str], layout: _Layout) -> dict[str, Any] | BrokenRowError
     if len(cells) < width or any(cell.strip() for cell in cells[len(layout.names) :]):
         advice = f"put cells that hold {layout.delimiter!r} or a line break in quotes"
         return BrokenRowError(f"has {counted(len(cells), 'cell')} where the header has {width}; {advice}")
+    return by_name(layout.names, cells)
+
+
+def by_name(names: Iterable[str], cells: Iterable[Any]) -> dict[str, Any]:
     row: dict[str, Any] = {}
-    for name, cell in zip(layout.names, cells, strict=False):
+    for name, cell in zip(names, cells, strict=False):
         if name in row and name.strip() and row[name] != cell:
             row = ConflictingKeys(row)
             row.key = name

@@ -38,7 +38,19 @@ class FileReport(_Documented):
     rows: int = 0
     first_unused: int | None = None
     """The first line past `max_examples`."""
+    ignored_columns: list[str] = []
+    """Those that were passed over as metadata, or under `*` in `columns.ignore`."""
     warnings: list[str] = []
+
+
+class SourceReport(_Documented):
+    """What an epoch takes from one entry of `data.train` or `data.eval`."""
+
+    source: str
+    weight: float
+    examples: int
+    tokens: int
+    supervised_tokens: int
 
 
 class Piece(_Documented):
@@ -59,7 +71,7 @@ class Preview(_Documented):
 
 
 class SplitReport(_Documented):
-    """With one example per row, `rows` is `examples + dropped + held_out + past_max_examples`."""
+    """With one example per row and no weights, `rows` is `examples + dropped + held_out + past_max_examples`."""
 
     rows: int = 0
     examples: int = 0
@@ -71,11 +83,14 @@ class SplitReport(_Documented):
     invalid: int = 0
     held_out: int = 0
     past_max_examples: int = 0
+    left_out_by_weight: int = 0
+    """Of sources with a weight below 1."""
     duplicates: int = 0
     """Examples that repeat an earlier one. They are kept."""
     tail_tokens: int | None = None
     """With blocks, the tokens after the last full block."""
     shapes: dict[str, int] = {}
+    mix: list[SourceReport] = []
     files: list[FileReport] = []
     truncated_rows: list[RowGroup] = []
     dropped_rows: list[RowGroup] = []
@@ -94,10 +109,24 @@ class SplitReport(_Documented):
             "dropped": self.dropped,
             "held out": self.held_out,
             "past max_examples": self.past_max_examples,
+            "left out by weight": self.left_out_by_weight,
             "repeated": self.duplicates,
         }
         listed = ", ".join(f"{count:,} {what}" for what, count in others.items() if count)
         return f"{line}; {listed}" if listed else line
+
+    def describe_mix(self, most: int = 20) -> list[str]:
+        """Nothing for a single source that is taken as it is."""
+        if not self.tokens or [each.weight for each in self.mix] == [1]:
+            return []
+        lines = [
+            f"{each.source}{'' if each.weight == 1 else f' (weight {each.weight:g})'}: "
+            f"{counted(each.examples, 'example')} ({each.examples / self.examples:.0%}), "
+            f"{counted(each.tokens, 'token')} ({each.tokens / self.tokens:.0%}), "
+            f"{counted(each.supervised_tokens, 'target')} ({each.supervised_tokens / self.supervised_tokens:.0%})"
+            for each in self.mix[:most]
+        ]
+        return lines + [f"and {counted(len(self.mix) - most, 'more source')}"] * (len(self.mix) > most)
 
     def problems(self) -> list[str]:
         return describe_groups("Dropped", self.dropped_rows) + describe_groups("Truncated", self.truncated_rows)
@@ -106,7 +135,7 @@ class SplitReport(_Documented):
 class DataReport(SplitReport):
     """The top-level counts are those of the training data."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     max_length: int
     eval: SplitReport | None = None
     calibration: SplitReport | None = Field(default=None, exclude_if=lambda value: value is None)
@@ -118,11 +147,11 @@ class DataReport(SplitReport):
     previews: list[Preview] = []
 
     def summary_lines(self) -> list[str]:
-        lines = [f"Training data: {self.counts()}", *self.problems()]
+        lines = [f"Training data: {self.counts()}", *self.describe_mix(), *self.problems()]
         for title, split in (("Evaluation", self.eval), ("Calibration", self.calibration)):
             if split is not None:
                 lines += [f"{title} data: {split.counts()}", *split.problems()]
-        return [printable(line) for line in lines + [f"Warning: {warning}" for warning in self.warnings]]
+        return [printable(line) for line in lines]
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..examples import Examples
-from ..records import Remark
+from ..records import IGNORED_COLUMN, Remark
 from .counts import FileReport, RowGroup, SplitReport
 
 _MOST_GROUPS = 1000
+_MOST_COLUMNS = 100
 
 Groups = dict[tuple[int, Remark], list[int]]
 
@@ -32,16 +32,19 @@ class Ledger:
 
     def note(self, file: int, line: int, remarks: Iterable[Remark]) -> None:
         for remark in dict.fromkeys(remarks):
-            _add(self._noted, file, line, remark)
+            if remark.reason != IGNORED_COLUMN:
+                _add(self._noted, file, line, remark)
+            elif remark.message not in (names := self.files[file].ignored_columns) and len(names) < _MOST_COLUMNS:
+                names.append(remark.message)
 
     def leave_unused(self, file: int, line: int) -> None:
         self.past_max_examples += 1
         report = self.files[file]
         report.first_unused = min(line, report.first_unused or line)
 
-    def group(self, examples: Examples, chosen: NDArray[np.bool_], remark: Remark) -> list[RowGroup]:
+    def group(self, examples: Examples, remark: Remark) -> list[RowGroup]:
         """Each line once, however many examples came from it."""
-        files, lines = examples.column("file")[chosen], examples.column("line")[chosen]
+        files, lines = examples.column("file"), examples.column("line")
         return self._listed(
             {(file, remark): np.unique(lines[files == file]).tolist() for file in np.unique(files).tolist()}
         )
@@ -60,25 +63,24 @@ class Ledger:
             noted_rows=self._listed(self._noted),
         )
 
-    def with_examples(self, report: SplitReport, examples: Examples) -> SplitReport:
-        report.examples = len(examples.group_starts)
-        report.tokens = int(examples.lengths.sum())
-        report.supervised_tokens = int(examples.target_counts.sum())
+    def with_examples(self, report: SplitReport, epoch: Examples, distinct: Examples | None = None) -> SplitReport:
+        """`distinct` are the examples without the repeats that weights ask for."""
+        report.examples = len(epoch)
+        report.tokens = int(epoch.lengths.sum())
+        report.supervised_tokens = int(epoch.target_counts.sum())
 
-        full_lengths = examples.column("full_length")
-        cut = full_lengths > examples.lengths
-        report.truncated = int(cut.sum())
+        examples = epoch if distinct is None else distinct
+        cut = np.flatnonzero(examples.column("full_length") > examples.lengths)
+        report.truncated = len(cut)
         if report.truncated:
-            message = f"cut at {examples.lengths.max():,} tokens, losing the end; raise data.max_length to keep it"
-            if self.shapes["text"]:
-                message += ", or see data.text_mode and data.split_text_by"
-            report.truncated_rows = self.group(examples, cut, Remark("too_long", message))
+            message = f"cut at {examples.lengths.max():,} tokens, losing the end; raise or remove data.max_length"
+            report.truncated_rows = self.group(examples.subset(cut), Remark("too_long", message))
 
-        repeated = np.ones(report.examples, dtype=bool)
+        repeated = np.ones(len(examples.group_starts), dtype=bool)
         repeated[np.unique(examples.group_digests(), return_index=True)[1]] = False
         report.duplicates = int(repeated.sum())
-        remark = Remark("duplicate", "the same as an earlier example")
-        report.duplicate_rows = self.group(examples, repeated[examples.group_numbers], remark)
+        again = examples.subset(np.flatnonzero(repeated[examples.group_numbers]))
+        report.duplicate_rows = self.group(again, Remark("duplicate", "the same as an earlier example"))
         return report
 
     def _listed(self, groups: Groups) -> list[RowGroup]:

@@ -1,11 +1,15 @@
-"""OpenAI's and ShareGPT's chats, brought to the one form that chat templates expect."""
+"""Chats as providers and other trainers spell them, brought to the one form that chat templates expect."""
 
 from typing import Any
 
 from ..records import BrokenRowError, Chat, Message, excerpt
-from ..values import Fields, as_text, is_blank, plain_name, structured
+from ..values import Fields, as_flag, as_text, is_blank, plain_name, structured
+from .parts import Content, read_content
+from .tools import read_calls, read_tools
+from .unread import Ignored, check_turn
 
 _ROLE_KEYS = ("role", "from", "speaker")
+_MASK_KEYS = ("weight", "loss", "loss_weight", "train", "training")
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -23,111 +27,74 @@ def is_message(value: Any) -> bool:
     return not names.isdisjoint(_ROLE_KEYS) and not names.isdisjoint(("content", "value", "text", "parts"))
 
 
-def read_chat(turns: Any, tools: Any = None) -> Chat:
+def read_chat(turns: Any, ignored: Ignored, tools: Any = None) -> Chat:
     turns = structured(turns, "the list of messages")
     if not isinstance(turns, list):
         raise BrokenRowError(f"the messages should be a list, but are {excerpt(turns)}")
-    messages, trained = [], []
+    chat = Chat([], [], read_tools(tools))
     for number, turn in enumerate(turns, 1):
         try:
             turn = structured(turn, "it")
             if not isinstance(turn, dict):
                 raise BrokenRowError("it should be an object with a role and content")
-            fields = Fields(turn)
-            messages.append(_message(fields))
-            trained.append(messages[-1]["role"] == "assistant" and _is_trained(fields))
+            fields = Fields(turn, ignored.in_messages)
+            messages = _messages(fields)
+            is_trained = _is_trained(fields, messages[-1]["role"], ignored)
+            check_turn(fields, ignored)
         except BrokenRowError as error:
             raise BrokenRowError(f"message {number}: {error}") from None
-    return Chat(messages, trained, _tools(tools))
+        for message in messages:
+            _append(chat, message, is_trained=is_trained and message["role"] == "assistant")
+    return chat
 
 
-def _message(fields: Fields) -> Message:
+def _append(chat: Chat, message: Message, *, is_trained: bool) -> None:
+    """Calls that follow an answer directly belong to its turn, or the model would learn to stop before them."""
+    last = chat.messages[-1] if chat.messages else {}
+    is_bare_call = "tool_calls" in message and not message["content"] and "reasoning_content" not in message
+    if is_bare_call and last.get("role") == "assistant":
+        last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+        chat.trained[-1] &= is_trained
+    else:
+        chat.messages.append(message)
+        chat.trained.append(is_trained)
+
+
+def _messages(fields: Fields) -> list[Message]:
+    """One, after any results of tools that it carries as parts."""
     spelling = as_text(fields.first(*_ROLE_KEYS), "the role")
     role = _ROLES.get(plain_name(spelling))
     if role is None:
         raise BrokenRowError(f"the role {excerpt(spelling)} is unknown; use system, user, assistant or tool")
-    content = fields.first("content", "value", "text", "parts", "refusal")
+    given = fields.first("content", "value", "text", "parts", "refusal")
     calls = fields.first("tool_calls", "function_call")
     if role == "call":
-        role, content, calls = "assistant", None, content
+        role, given, calls = "assistant", None, given
+    calls = [] if is_blank(calls) else read_calls(calls)
+    content = Content() if given is None and calls else read_content(given)
+    if content.results and content == Content(results=content.results) and not calls:
+        return content.results
 
-    message: Message = {"role": role, "content": ""}
-    if not is_blank(calls):
+    message: Message = {"role": role, "content": content.text}
+    if calls := content.calls + calls:
         if role != "assistant":
             raise BrokenRowError("only an assistant can call tools")
-        if calls := [_tool_call(call) for call in _objects(calls, "the tool calls")]:
-            message["tool_calls"] = calls
-    if content is not None or "tool_calls" not in message:
-        message["content"] = _content(content)
+        message["tool_calls"] = calls
     for key in ("name", "tool_call_id"):
         if not is_blank(value := fields.get(key)):
             message[key] = as_text(value, key)
-    if not is_blank(reasoning := fields.first("reasoning_content", "reasoning", "thinking")):
+    if not is_blank(reasoning := content.reasoning or fields.first("reasoning_content", "reasoning", "thinking")):
         message["reasoning_content"] = as_text(reasoning, "the reasoning")
-    return message
+    return [*content.results, message]
 
 
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "the content")
-    texts = []
-    for part in content:
-        if isinstance(part, dict):
-            fields = Fields(part)
-            kind = plain_name(str(fields.get("type") or "text"))
-            if kind not in ("text", "input_text", "output_text", "refusal"):
-                raise BrokenRowError(f"it has a part of type {excerpt(kind)}, and only text can be trained on")
-            part = fields.first("text", "refusal")
-        texts.append(as_text(part, "the text of a content part"))
-    return "".join(texts)
-
-
-def _is_trained(fields: Fields) -> bool:
-    weight = fields.get("weight")
-    if is_blank(weight):
-        return True
-    spelling = as_text(weight, "the weight").strip().lower()
-    if spelling not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise BrokenRowError(f"the weight should be 0 or 1, but is {excerpt(weight)}")
-    return spelling in ("1", "1.0", "true")
-
-
-def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = structured(value, what)
-    items = [structured(item, what) for item in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(item, dict) for item in items):
-        raise BrokenRowError(f"{what} should be a list of objects")
-    return items
-
-
-def _named_function(wrapper: dict[str, Any], what: str) -> dict[str, Any]:
-    function = Fields(wrapper).get("function") or wrapper
-    if not isinstance(function, dict) or is_blank(Fields(function).get("name")):
-        raise BrokenRowError(f"{what} has no function name")
-    return function
-
-
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = Fields(_named_function(call, "a tool call"))
-    arguments = function.first("arguments", "parameters")
-    # OpenAI sends the arguments as a JSON string, which a template would quote a second time.
-    arguments = {} if is_blank(arguments) else structured(arguments, "a tool call's arguments value")
-    if not isinstance(arguments, dict):
-        raise BrokenRowError(f"a tool call's arguments should be a JSON object, but are {excerpt(arguments)}")
-    identifier = Fields(call).get("id")
-    return ({} if identifier is None else {"id": as_text(identifier, "a tool call's id")}) | {
-        "type": "function",
-        "function": {"name": as_text(function.get("name"), "a function's name"), "arguments": arguments},
-    }
-
-
-def _tools(tools: Any) -> list[dict[str, Any]] | None:
-    if is_blank(tools):
-        return None
-    functions = [_named_function(tool, "a tool") for tool in _objects(tools, "the list of tools")]
-    # Templates print a tool as JSON, so the keys around its schema get one order however they were saved.
-    first = ("name", "description", "parameters")
-    return [
-        {"type": "function", "function": {key: function[key] for key in (*first, *function) if key in function}}
-        for function in functions
-    ] or None
+def _is_trained(fields: Fields, role: str, ignored: Ignored) -> bool:
+    flags = {key: as_flag(value) for key in _MASK_KEYS if not is_blank(value := fields.get(key))}
+    fields.used.update(flags)
+    for key, flag in flags.items():
+        if flag is None and role == "assistant":
+            ignored.stop(f"messages.{key}", f"has an answer whose {key} is neither 0 nor 1", "use one of those")
+        if flag and role != "assistant" and key.startswith("train"):
+            problem = f"has a {role} message that is marked with {key}, but only answers are targets"
+            ignored.stop(f"messages.{key}", problem, 'write it as an assistant\'s')
+    return False not in flags.values()

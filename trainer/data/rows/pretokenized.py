@@ -11,15 +11,20 @@ def read_tokens(fields: Fields, vocab_size: int, remarks: list[Remark]) -> Token
     labels = _column(fields, "labels", input_ids, vocab_size)
     if labels is None:
         labels = input_ids.copy()
-        for name in ("completion_mask", "assistant_masks"):
-            if (mask := _column(fields, name, input_ids, 2)) is not None:
-                labels[mask == 0] = IGNORE_INDEX
+    for name in ("completion_mask", "assistant_masks", "loss_mask"):
+        if (mask := _column(fields, name, input_ids, 2)) is not None:
+            labels[mask == 0] = IGNORE_INDEX
+    if fields.get("position_ids") == list(range(len(input_ids))):
+        fields.used.add("position_ids")
     attended = _column(fields, "attention_mask", input_ids, 2)
     if attended is not None and not attended.all():
         input_ids, labels = input_ids[attended == 1], labels[attended == 1]
         remarks.append(Remark("padding_removed", "positions whose attention_mask is 0 were removed"))
     if _look_shifted(input_ids, labels):
-        remarks.append(Remark("shifted_labels", "each label is the next input id; give labels unshifted"))
+        raise BrokenRowError(
+            "each label is the next input id, so the model would learn to skip a token; give labels unshifted, each "
+            "beside its own id"
+        )
     return Tokens(input_ids, labels)
 
 
@@ -33,7 +38,7 @@ def _column(fields: Fields, name: str, input_ids: Ids, bound: int) -> Ids | None
 
 
 def _numbers(fields: Fields, name: str, bound: int) -> Ids:
-    values = structured(fields.get(name), name)
+    values = structured(fields.take(name), name)
     if not isinstance(values, list):
         raise BrokenRowError(f"{name} should be a list of whole numbers, but is {excerpt(values)}")
     if not set(map(type, values)) <= {int}:

@@ -9,7 +9,7 @@ from tuneyard.core.spec import Data, HubDataset, Source
 from tuneyard.core.text import printable
 
 from ...hashing import remembered_file_hash, text_hash
-from ..readers import format_suffix
+from ..readers import ARRAY_NAMES, format_suffix
 from ..refusals import not_found
 from . import hub
 from .folders import list_folder
@@ -20,6 +20,7 @@ Side = Literal["train", "eval"]
 @dataclass
 class DataFile:
     name: str
+    source_name: str
     side: Side
     index: int
     """The place of its source in `data.train` or `data.eval`, from 0."""
@@ -32,7 +33,12 @@ class DataFile:
 
     @property
     def size(self) -> int:
-        return self.path.stat().st_size
+        return sum(path.stat().st_size for path in self.parts)
+
+    @property
+    def parts(self) -> list[Path]:
+        """A folder stands for the token arrays in it."""
+        return [self.path / name for name in ARRAY_NAMES] if self.path.is_dir() else [self.path]
 
 
 class _Found(NamedTuple):
@@ -43,7 +49,14 @@ class _Found(NamedTuple):
 
 
 class Sources:
-    def __init__(self, data: Data, locations: Mapping[str, Path], cache: Path, pinned: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        data: Data,
+        locations: Mapping[str, Path],
+        cache: Path,
+        pinned: Mapping[str, str],
+        encodings: Mapping[str, str],
+    ) -> None:
         self.files: list[DataFile] = []
         self.warnings: list[str] = []
         self.revisions: dict[str, str] = {}
@@ -52,13 +65,16 @@ class Sources:
         for side, entries in sides.items():
             for index, entry in enumerate(entries):
                 if isinstance(entry.source, str):
-                    found = self._local_files(entry.source, locations.get(entry.source), side)
+                    is_shared = entry.source in data.train_sources
+                    found = self._local_files(entry.source, locations.get(entry.source), side, is_shared)
+                    name = entry.source if len(found) > 1 else found[0].name
                 else:
-                    found = self._hub_files(entry.source, pinned)
-                self.files += [
-                    DataFile(printable(file.name), side, index, entry, file.suffix, file.path, file.remote)
-                    for file in found
-                ]
+                    found, name = self._hub_files(entry.source, pinned), entry.source.dataset
+                sheet = f" [{entry.sheet}]" if entry.sheet else ""
+                for file in found:
+                    shown = printable(file.name + sheet)
+                    own = entry.model_copy(update={"encoding": entry.encoding or encodings.get(shown)})
+                    self.files.append(DataFile(shown, printable(name + sheet), side, index, own, *file[1:]))
 
     def identity(self) -> str:
         """A hash of the files' content and their sources' settings.
@@ -80,18 +96,19 @@ class Sources:
 
     def _hash(self, file: DataFile) -> str:
         try:
-            file.path.open("rb").close()
+            for path in file.parts:
+                path.open("rb").close()
         except OSError as error:
             raise not_found(f"{file.name} cannot be read: {error.strerror}. Check its permissions.") from error
-        return remembered_file_hash(file.path, self._cache)
+        return " ".join(remembered_file_hash(path, self._cache) for path in file.parts)
 
-    def _local_files(self, source: str, path: Path | None, side: Side) -> list[_Found]:
+    def _local_files(self, source: str, path: Path | None, side: Side, is_trained_on: bool) -> list[_Found]:
         try:
             if path is None or not path.exists():
                 raise not_found(f"{source} does not exist. Check the path in data.{side}, or upload the file again.")
             if path.is_dir():
-                members = list_folder(path, source, side, self.warnings)
-                found = [(f"{source.rstrip('/')}/{member}", path / member) for member in members]
+                members = list_folder(path, source, side, self.warnings, is_trained_on=is_trained_on)
+                found = [(f"{source.rstrip('/')}/{member}".rstrip("/"), path / member) for member in members]
             elif path.is_file():
                 # An upload is known both by its id and by the name that it came with.
                 is_upload = source.startswith("file-") and PurePosixPath(source).name != path.name

@@ -8,15 +8,11 @@ from pathlib import Path, PurePosixPath
 
 from tuneyard.core.text import printable
 
-from ..readers import FORMAT_OF_SUFFIX, format_suffix
+from ..readers import ARRAY_NAMES, FORMAT_OF_SUFFIX, format_suffix
 from ..refusals import invalid, not_found
 from ..report.counts import counted
+from .splits import SPLIT_WORDS, for_evaluation, for_training
 
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog)(\.(md|txt))?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
@@ -31,25 +27,24 @@ def is_data_file(path: str) -> bool:
     return format_suffix(name) in FORMAT_OF_SUFFIX and not _ABOUT_THE_DATA.fullmatch(name)
 
 
-def split_of(path: str) -> str | None:
-    """The split that a file's path names, if any."""
-    words = set(re.split(r"[^a-z]+", path.lower()))
-    return next((split for split, names in SPLIT_WORDS.items() if not words.isdisjoint(names)), None)
-
-
 def in_natural_order(paths: Iterable[str]) -> list[str]:
     """`part-2` comes before `part-10`."""
     return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda number: number[0].zfill(20), path), path))
 
 
-def list_folder(folder: Path, source: str, side: str, warnings: list[str]) -> list[str]:
-    """The data files, as paths inside `folder`."""
+def list_folder(folder: Path, source: str, side: str, warnings: list[str], *, is_trained_on: bool) -> list[str]:
+    """The data files, as paths inside `folder`. The empty path stands for the token arrays in it."""
     members = in_natural_order(_walk(folder, folder.resolve(), source, ()))
     if "dataset_dict.json" in members:
         chosen = _choose_split(_saved_list(folder, "dataset_dict.json", "splits", source), source, side, warnings)
         return _saved_dataset(folder, f"{chosen}/", members, source)
     if "state.json" in members and "dataset_info.json" in members:
         return _saved_dataset(folder, "", members, source)
+    if set(ARRAY_NAMES) <= set(members):
+        # LongAlign writes sorted and packed copies of them beside them.
+        if others := [member for member in members if member not in ARRAY_NAMES]:
+            warnings.append(f"{source}: only {' and '.join(ARRAY_NAMES)} are read, and not {_some(others)}.")
+        return [""]
 
     files = [member for member in members if is_data_file(member)]
     if not files:
@@ -57,11 +52,19 @@ def list_folder(folder: Path, source: str, side: str, warnings: list[str]) -> li
             f"{source} holds no data files. Give them one of the endings {', '.join(FORMAT_OF_SUFFIX)}, or name each.",
         )
     if skipped := [member for member in members if not is_data_file(member)]:
-        names = printable(", ".join(skipped[:5])) + (", ..." if len(skipped) > 5 else "")
-        warnings.append(f"{source}: {counted(len(skipped), 'file')} not read as data ({names}).")
-    if len(splits := sorted({split for file in files if (split := split_of(file))})) > 1:
-        warnings.append(f"{source} has files named {' and '.join(splits)}, and all of them are read as data.{side}.")
-    return files
+        warnings.append(f"{source}: {counted(len(skipped), 'file')} not read as data ({_some(skipped)}).")
+    chosen = for_training(files) if side == "train" else for_evaluation(files, also_trained_on=is_trained_on)
+    if not chosen:
+        raise invalid(f"{source} holds only files of a held-out split ({_some(files)}). To train on one, name it itself.")
+    if left := sorted(set(files) - set(chosen)):
+        warnings.append(
+            f"{source}: data.{side} leaves out {_some(left)}, named for another split. To use such a file, name it itself."
+        )
+    return chosen
+
+
+def _some(names: list[str]) -> str:
+    return printable(", ".join(names[:5])) + (", ..." if len(names) > 5 else "")
 
 
 def _walk(folder: Path, root: Path, source: str, parents: tuple[Path, ...], prefix: str = "") -> Iterator[str]:

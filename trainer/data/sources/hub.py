@@ -20,7 +20,8 @@ from tuneyard.core.spec import HubDataset
 from ...hashing import text_hash
 from ..readers import format_suffix
 from ..refusals import not_found
-from .folders import SPLIT_WORDS, in_natural_order, is_data_file, is_hidden, split_of
+from .folders import in_natural_order, is_data_file, is_hidden
+from .splits import SPLIT_WORDS, splits_named
 
 _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}")
 
@@ -120,7 +121,7 @@ def _splits(config: dict[str, Any], files: list[str]) -> dict[str, list[str]]:
     files = [path for path in files if format_suffix(path) != ".md"]
     for path in files:
         shard = _SHARD.search(path)
-        if split := split_of(path.removeprefix(folder)) or (shard and shard[1]):
+        if split := next(reversed(splits_named(path.removeprefix(folder))), None) or (shard and shard[1]):
             splits.setdefault(split, []).append(path)
     return splits or ({"train": files} if files else {})
 

@@ -71,10 +71,12 @@ class Source(Section):
     """In place of `data.columns`."""
     encoding: Encoding | None = None
     """In place of `data.encoding`."""
+    sheet: Name | None = None
+    """The sheet to read of an .xlsx file, where several hold data."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
     """How often an epoch takes each of its examples. 0.5 takes a half of them, chosen by the seed."""
     max_examples: Count | None = None
-    """Take no more than this many of its examples, the first in file order, before `weight` applies."""
+    """Take no more than this many of its rows or blocks, the first in file order, before `weight` applies."""
 
     @model_validator(mode="before")
     @classmethod
@@ -120,8 +122,8 @@ class Data(Section):
     """In tokens. Longer examples are cut on the right and reported. Null cuts nothing: a chat may fill the model's
     context, and text comes in parts of 2,048 tokens."""
     max_examples: Count | None = None
-    """Train on no more than this many examples, the first in file order. Later rows are counted, not checked. With
-    `eval_fraction`, enough more are read to leave this many for training."""
+    """Train on no more than this many rows or blocks. The sources share them equally, and each gives its first. Later
+    rows are counted, not checked. With `eval_fraction`, enough more are read to leave this many for training."""
     shuffle: bool = True
     """A new seeded order each epoch. False takes examples in file order."""
     train_on: Literal["assistant", "all"] = "assistant"
@@ -148,6 +150,8 @@ class Data(Section):
     """The encoding of files without a byte-order mark, such as `cp1251`. Null is UTF-8."""
     skip_invalid_rows: bool = False
     """Report broken rows and go on without them. Otherwise they stop the job before training."""
+    max_dropped_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Stop before training if more than this share of the rows would be dropped. 1 allows any."""
     from_teacher: FromTeacher | None = None
     """Train on a teacher's continuations of the rows' prompts."""
 

@@ -60,6 +60,9 @@ class Spec(Section):
         for key, needed in needs_eval.items():
             if needed and not self.data.has_eval:
                 refuse("needs evaluation data; set data.eval or data.eval_fraction", key=key)
+        scored = self.data.settings_of(self.data.eval) if self.evaluation.stride else []
+        if any(each.weight != 1 or each.max_examples for each in scored):
+            refuse("scores data.eval as one text; remove its sources' weight and max_examples", key="evaluation.stride")
         if (self.evaluation.stride or 0) > (self.data.max_length or BLOCK_LENGTH):
             refuse("would skip text; use a stride of at most data.max_length", key="evaluation.stride")
         if self.batching == "sort" and not self.data.shuffle:
