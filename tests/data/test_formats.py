@@ -7,6 +7,7 @@ import lzma
 import pickle
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -23,8 +24,7 @@ SEMICOLONS = 'prompt;response\nCafé, or “tea”?;007\n"Two\nlines; one cell";
 SAVED = {
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "unmarked-utf16.jsonl": JSONL.encode("utf-16-be"),
-    "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("cp1252"),
+    "windows.jsonl": JSONL.replace("\n", "\r\n\r\n"),
     "array.jsonl": json.dumps(ROWS, indent=2),
     "minified.json": json.dumps(ROWS),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
@@ -38,7 +38,7 @@ SAVED = {
     "table.jsonl": CSV,
     "crlf.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "old-mac.csv": CSV.replace("\n", "\r"),
-    "excel.csv": f"sep=;\n{SEMICOLONS};\n;\n".encode("cp1252"),
+    "excel.csv": f"sep=;\n{SEMICOLONS};\n;\n",
     "title.csv": f"Support answers, May\n\n{CSV}",
     "fenced.csv": f"```csv\n{CSV}```\n",
     "header.csv": CSV.replace("prompt,response", " Prompt ,RESPONSE "),
@@ -101,7 +101,8 @@ def test_lines_are_those_of_the_file(bench):
         ("a.json", "[" * 100_000, "nested more than 64"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cut off"),
         ("a.parquet", b"PAR1\x15" + bytes(99), "damaged"),
-        ("a.xlsx", b"PK\x03\x04....", "save it as CSV"),
+        ("a.xls", b"\xd0\xcf\x11\xe0....", "save it as .xlsx"),
+        ("a.jsonl", JSONL.encode("utf-16-be"), "data.encoding"),
         ("a.pkl", pickle.dumps(ROWS), "pickle"),
         ("a.bin", bytes(range(256)), "is not text"),
         ("a.txt", "Привет, мир".encode("cp1251"), "data.encoding"),
@@ -125,9 +126,52 @@ def test_the_spec_settles_encoding_and_format(bench):
     assert bench.rows(JSONL, format="text").report.shapes == {"text": 1}
 
 
-def test_a_stray_byte_breaks_only_its_row(bench):
+@pytest.mark.parametrize("encoding", ["cp1250", "cp1252", "gbk", "utf-32"])
+def test_an_encoding_is_never_guessed(bench, encoding):
+    table = f"prompt,response\na,b\nc,{ {'cp1250': 'Děkuji', 'cp1252': 'Café'}.get(encoding, '谢谢') }\n"
+    message = bench.refusal(table.encode(encoding), "a.csv", skip_invalid_rows=True)
+    assert ("data.encoding" in message, "line 3" in message) == (True, encoding != "utf-32")
+    expected = bench.rows(table, "b.csv").fingerprint
+    assert bench.prepare("a.csv", encoding=encoding).fingerprint == expected
+    assert bench.prepare({"source": "a.csv", "encoding": encoding}).fingerprint == expected
+
+
+def test_a_byte_order_mark_counts_before_the_spec(bench):
+    assert bench.rows(JSONL.encode("utf-8-sig"), encoding="cp1250").fingerprint == bench.rows(ROWS).fingerprint
+
+
+def test_bitdistillers_lines_are_joined_text(bench):
+    data = bench.rows([[["The tide, and", " the boats"]], [["Name one.\n", "Green"]]], "a.json")
+    assert data.fingerprint == bench.rows([{"text": "The tide, and the boats"}, {"text": "Name one.\nGreen"}]).fingerprint
+
+
+def test_longaligns_arrays_lose_their_padding(bench):
+    (folder := bench.folder / "arrays").mkdir()
+    np.save(folder / "inputs.npy", [[5, 6, 0, 0], [7, 8, 9, 0]])
+    np.save(folder / "labels.npy", [[-100, 6, -100, -100], [-100, -100, 9, 0]])
+    same = [{"input_ids": [5, 6], "labels": [-100, 6]}, {"input_ids": [7, 8, 9, 0], "labels": [-100, -100, 9, 0]}]
+    assert bench.prepare("arrays").fingerprint == bench.rows(same).fingerprint
+    np.save(folder / "labels.npy", [[1, 2]])
+    assert "shape" in bench.refusal(None, "arrays")
+    np.save(folder / "labels.npy", np.array([[1], [1, 2]], dtype=object))
+    assert "pickled" in bench.refusal(None, "arrays")
+
+
+def test_a_folders_held_out_splits_are_trained_on_only_by_name(bench):
+    names = ["d/latest.jsonl", "d/myTestSet.jsonl", "d/train.jsonl", "d/val/part-1.jsonl"]
+    for name, row in zip(names, numbered_pairs(4), strict=True):
+        bench.write(name, [row])
+    report = bench.prepare("d", eval="d").report
+    assert [[file.source for file in split.files] for split in (report, report.eval)] == [names[::2], names[3:]]
+    assert "leaves out myTestSet.jsonl, val/part-1.jsonl" in report.warnings[0]
+    assert len(bench.prepare([names[1], "d/val"]).train) == 2
+    bench.write("e/test.jsonl", ROWS)
+    assert "name it itself" in bench.refusal(None, "e")
+
+
+def test_in_a_stated_encoding_a_stray_byte_breaks_only_its_row(bench):
     content = JSONL.encode() + b'{"text": "caf\xe9"}\n'
-    assert reasons(bench.rows(content, skip_invalid_rows=True).report.dropped_rows) == {"invalid": [4]}
+    assert reasons(bench.rows(content, encoding="utf-8", skip_invalid_rows=True).report.dropped_rows) == {"invalid": [4]}
 
 
 def test_prose_is_not_taken_for_a_table_or_json(bench):

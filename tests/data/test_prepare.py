@@ -58,7 +58,7 @@ def test_every_row_is_accounted_for(bench):
     assert (report.past_max_examples, report.files[0].first_unused) == (691, 13)
     assert report.tokens == sum(len(example.input_ids) for example in everything(data.train))
     assert report.supervised_tokens == sum((example.labels != -100).sum() for example in everything(data.train))
-    assert json.loads(report.model_dump_json())["format_version"] == 1
+    assert json.loads(report.model_dump_json())["format_version"] == 2
 
 
 def test_max_examples_takes_the_first_and_ignores_what_follows(bench):
@@ -71,7 +71,7 @@ def test_duplicates_and_overlap(bench):
     report = bench.rows([a, b, a], eval=bench.write("eval.jsonl", [c, b])).report
     assert (report.examples, reasons(report.duplicate_rows)) == (3, {"duplicate": [3]})
     assert (report.overlap, report.overlap_rows[0].source, report.overlap_rows[0].lines) == (1, "eval.jsonl", [2])
-    assert "eval.jsonl, line 2" in report.summary_lines()[-1]
+    assert "eval.jsonl, line 2" in report.warnings[-1]
 
 
 def test_evaluation_data_is_checked_too(bench):

@@ -13,20 +13,22 @@ from hypothesis import strategies as st
 from tests.data.samples import jsonl, numbered_pairs
 from tuneyard.core.spec import Columns
 from tuneyard.trainer.data.readers import ReadOptions, json_rows, read_file
-from tuneyard.trainer.data.records import BadFileError, BrokenRowError, Chat, Text, Tokens
+from tuneyard.trainer.data.records import BadFileError, Chat, Text, Tokens, UnusableRowError
 from tuneyard.trainer.data.report.counts import FileReport
-from tuneyard.trainer.data.rows.shapes import USUAL_NAMES, Shapes
+from tuneyard.trainer.data.rows.columns import USUAL_NAMES
+from tuneyard.trainer.data.rows.shapes import Shapes
 
 SHAPES = Shapes(Columns(), vocab_size=100)
 quick = settings(max_examples=80, derandomize=True, database=None, deadline=None)
 
 cells = st.text('ab07 é語😀,;|\t\n"\\{}[]:\u2028', min_size=1, max_size=12).filter(str.strip)
 pairs = st.lists(st.fixed_dictionaries({"prompt": cells, "response": cells}), min_size=1, max_size=5)
-encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 line_ends = st.sampled_from(["\n", "\r\n", "\r"])
 keys = st.sampled_from(
     [names[0] for names in USUAL_NAMES.values()]
     + ["role", "content", "weight", "tool_calls", "function", "name", "arguments", "input_ids", "labels", "history"]
+    + ["type", "parts", "tool_use", "tool_result", "chosen", "label", "chat_template_kwargs"]
 )
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["user", "assistant", "", "[", "[1]"]),
@@ -111,6 +113,6 @@ def test_a_damaged_file_gives_rows_in_order_or_a_refusal(read, sample, share, re
 def test_any_object_is_a_record_or_a_broken_row(value):
     try:
         record = SHAPES.read(value, [])
-    except BrokenRowError:
+    except UnusableRowError:
         return
     assert isinstance(record, Chat | Text | Tokens)

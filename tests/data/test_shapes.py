@@ -78,6 +78,7 @@ def test_numbers_keep_their_spelling(bench):
         (json.dumps(chat(assistant("", tool_calls=[{"name": "f", "arguments": "{x"}]))), "arguments"),
         ('{"input_ids": [1, 100000]}', "holds 100000"),
         ('{"input_ids": [1, -100]}', "holds -100"),
+        ('{"input_ids": [1, 2, 3], "labels": [2, 3, 4]}', "give labels unshifted"),
         ('{"input_ids": [1, 2.5]}', "whole numbers"),
         ('{"input_ids": [1, 2], "labels": [2]}', "make them equal"),
         ('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "nested more than 64"),
@@ -118,18 +119,8 @@ def test_token_ids_are_used_as_they_are_but_for_the_first_label_and_the_limit(be
     assert (data.report.truncated, data.report.dropped, data.end_token_ids) == (1, 1, ())
 
 
-def test_shifted_labels_get_a_warning(bench):
-    assert "unshifted" in bench.rows([{"input_ids": [1, 2, 3], "labels": [2, 3, 4]}]).report.warnings[0]
-
-
 def test_text_gets_one_start_and_one_end_token(bench):
     data = bench.rows([{"text": "Hello"}, {"text": "<s>Hello</s>"}])
     assert texts(bench.tokenizer, data.train) == ["<s>Hello</s>"] * 2
     assert set(reasons(data.report.noted_rows)["special_token"]) == {2}
     assert data.end_token_ids == (bench.tokenizer.eos_token_id,)
-
-
-def test_a_texts_author_and_label_are_no_prompt_and_response(bench):
-    data = bench.rows([{"text": "Hello", "user": "u17", "target": 1}])
-    assert texts(bench.tokenizer, data.train) == ["<s>Hello</s>"]
-    assert reasons(data.report.noted_rows) == {"unused_column": [1]}

@@ -89,7 +89,7 @@ def _save(
     built.compression.unwrap(model)
     tie_bases(model, False)
     if built.peft is not None:
-        _save_adapter(built.peft, recipe, folders[runs.ADAPTER])
+        _save_adapter(built.peft, folders[runs.ADAPTER])
         checking.check_adapter(folders[runs.ADAPTER], built)
         merge_layers(model, planned)
         model = built.peft.merge_and_unload()
@@ -111,10 +111,8 @@ def _save(
     return checking.expect(model, trained, checkpoint if is_as_saved else None), saved
 
 
-def _save_adapter(peft: PeftModel, recipe: Recipe, folder: Path) -> None:
+def _save_adapter(peft: PeftModel, folder: Path) -> None:
     config, model = peft.peft_config["default"], peft.get_base_model()
-    if recipe.source.commit is None:  # A path, a URL or a job's id is private, and means nothing elsewhere.
-        config.base_model_name_or_path = ""
     if auto_class(model.config) is not AutoModelForCausalLM:
         config.task_type = None  # peft then records the base's class, for AutoPeftModel to load.
     # New tokens' rows are among the adapter's weights. Whole embeddings would fit a base of only one size.

@@ -21,7 +21,7 @@ function place({ source, unit, lines }) {
 }
 
 function Split({ title, split }) {
-  const optional = { Truncated: "truncated", Dropped: "dropped", "Held out": "held_out", Repeated: "duplicates", "Past max_examples": "past_max_examples" };
+  const optional = { Truncated: "truncated", Dropped: "dropped", "Held out": "held_out", Repeated: "duplicates", "Past max_examples": "past_max_examples", "Left out by weight": "left_out_by_weight" };
   const figures = [
     ["Rows", count(split.rows)],
     ["Examples", count(split.examples)],
@@ -31,11 +31,16 @@ function Split({ title, split }) {
   ];
   const groups = Object.entries(FATES).flatMap(([name, fate]) => (split[name] ?? []).map((group) => [fate, group]));
   const rows = groups.slice(0, MOST_GROUPS).map(([fate, group]) => [fate, place(group), group.message]);
-  const described = (file) => [file.format, file.encoding, counted(file.rows, "row")].filter(Boolean).join(", ");
+  const unread = (file) => file.ignored_columns?.length > 0 && `not read: ${file.ignored_columns.join(", ")}`;
+  const described = (file) => [file.format, file.encoding, counted(file.rows, "row"), unread(file)].filter(Boolean).join(", ");
+  const isMixed = split.examples > 0 && (split.mix?.length > 1 || split.mix?.some(({ weight }) => weight !== 1));
+  const shares = (source) => ["examples", "tokens", "supervised_tokens"].map((name) => `${count(source[name])} (${percent(source[name] / split[name])})`);
+  const mix = isMixed && split.mix.slice(0, MOST_GROUPS).map((source) => [source.source, String(source.weight), ...shares(source)]);
   return html`
     <${Card} title=${title}>
       <${Figures} values=${figures} />
       ${split.files.slice(0, MOST_GROUPS).map((file) => html`<small>${file.source}: ${described(file)}</small>`)}
+      ${isMixed && html`<${Table} label="The mix" columns=${["Source", "Weight", "Examples", "Tokens", "Targets"]} rows=${mix} />`}
       ${rows.length > 0 && html`<${Table} label="Rows of note" columns=${["Rows", "Where", "Why"]} rows=${rows} />`}
       ${groups.length > MOST_GROUPS && html`<small>The rest are in data_report.json, under Downloads.</small>`}
     <//>
@@ -49,10 +54,12 @@ const Preview = ({ preview: { source, unit, line, tokens, targets, pieces } }) =
   </div>
 `;
 
-function show({ content: report }) {
+function show(report, job) {
   if (!report) return html`<${Empty} title="No data report">It is written once the data has been read.<//>`;
+  // The job's own warnings stand at the top of its page.
+  const unsaid = report.warnings.filter((warning) => !job.warnings.some(({ message }) => message === warning));
   return html`
-    ${report.warnings.map((warning) => html`<${Notice} kind="warning">${warning}<//>`)}
+    ${unsaid.map((warning) => html`<${Notice} kind="warning">${warning}<//>`)}
     <${Split} title="Training data" split=${report} />
     ${report.previews?.length > 0 &&
     html`<${Card} title="As the model sees it">
@@ -64,4 +71,4 @@ function show({ content: report }) {
   `;
 }
 
-export const Data = ({ job }) => html`<${Loaded} polled=${useArtifact(job, "data_report.json")}>${show}<//>`;
+export const Data = ({ job }) => html`<${Loaded} polled=${useArtifact(job, "data_report.json")}>${({ content }) => show(content, job)}<//>`;
