@@ -14,7 +14,8 @@ MARKER = "<!-- The rest is written by scripts/write_spec_reference.py, from the 
 _GUIDES = {
     "ModelOptions": "[Models](models.md)",
     "ContextExtension": "[LongAlign](methods.md#longalign)",
-    "Data": "[Data](data.md)",
+    "Data": "[Data](data.md) and [Chats](chats.md)",
+    "Source": "[Several sources](data.md#several-sources)",
     "Columns": "[Rows](data.md#rows)",
     "FromTeacher": "[Data written by the teacher](distillation.md#data-written-by-the-teacher)",
     "GemLoss": "[GEM](methods.md#gem)",

@@ -13,7 +13,7 @@ from tuneyard.cli import main
 from tuneyard.client import Client
 from tuneyard.core.errors import ErrorCode
 from tuneyard.core.jobs import EventType
-from tuneyard.core.runs import Phase
+from tuneyard.core.runs import Phase, WarningCode
 from tuneyard.core.settings import FromEnvironment
 from tuneyard.core.spec import Spec
 from tuneyard.core.spec_parsing import known_keys, parse_spec, parse_yaml, read_document
@@ -76,7 +76,7 @@ def test_each_link_leads_to_a_file_and_its_heading(page):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("api.md", {*ErrorCode, *Phase, *EventType}),
+        ("api.md", {*ErrorCode, *Phase, *EventType, *WarningCode}),
         ("cli.md", set(main.commands)),
         ("client.md", {name for name in vars(Client) if not name.startswith("_")}),
     ],

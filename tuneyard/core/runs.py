@@ -99,7 +99,6 @@ class WarningCode(StrEnum):
     DATA = "data"
     CHAT_TEMPLATE = "chat_template"
     MODEL = "model"
-    EXPORT = "export"
     COMPRESSION_LOSS = "compression_loss"
     SETTINGS_CHANGED = "settings_changed"
     EXAMPLES_CHANGED = "examples_changed"

@@ -5,7 +5,7 @@ data:
   # Chats, or prompts with responses: JSON, JSON Lines, CSV or Parquet.
   train: data.jsonl
   eval_fraction: 0.1  # Held out, to show when more training stops helping.
-  # max_length: 2048  # Longer examples are cut, and reported.
+  # system: You answer briefly.  # For chats that have no system message.
   # columns: {prompt: question, response: answer}  # Only if they are not detected.
 training:
   epochs: 3

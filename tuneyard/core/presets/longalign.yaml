@@ -6,7 +6,6 @@ model:
 data:
   # Chats, or prompts with responses: JSON, JSON Lines, CSV or Parquet.
   train: data.jsonl
-  max_length: 32768  # Longer examples are cut, and reported.
   eval_fraction: 0.1  # Held out, to show when more training stops helping.
 loss:
   weighting: sequence  # Each example counts the same, however long its answer is.

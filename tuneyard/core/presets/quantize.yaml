@@ -9,7 +9,6 @@ data:
 compression:
   type: quantize
   format: int4  # int3 and int2 are smaller, and need much more training.
-  group_size: 64  # Weights that share a scale. It must divide every layer's inputs; 128 is usual.
 loss:
   type: distill  # The teacher is the model before compression.
 training:
