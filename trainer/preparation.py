@@ -25,10 +25,10 @@ from tuneyard.trainer.modeling.config import context_length, load_config
 from tuneyard.trainer.modeling.source import ModelSource, download_weights, resolve_source, settings_folder
 from tuneyard.trainer.modeling.support import require_trainable
 from tuneyard.trainer.reporting import Reporter
-from tuneyard.trainer.template_source import pin_template
 from tuneyard.trainer.resolved import ResolvedSpec, library_versions, resolve_defaults, with_choices
 from tuneyard.trainer.resuming import examples_changed, forget_old_examples, kept_encodings, why_other_data
 from tuneyard.trainer.run_length import choose_run_length, describe_choice
+from tuneyard.trainer.template_source import pin_template
 from tuneyard.trainer.tuning.fitting import Fitting
 
 log = logging.getLogger(__name__)

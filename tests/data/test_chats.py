@@ -239,7 +239,7 @@ def test_a_tokenizer_without_offsets(bench):
 def test_weight_zero_is_not_trained(bench):
     data = bench.rows([chat(user("a"), assistant("Bad", weight=0), user("b"), assistant("Good", weight=1))])
     assert targets(bench.tokenizer, data.train) == ["Good<|close|>"]
-    assert "weight should be 0 or 1" in bench.refusal([chat(user("a"), assistant("b", weight=0.5))])
+    assert "weight is neither 0 nor 1" in bench.refusal([chat(user("a"), assistant("b", weight=0.5))])
 
 
 def test_train_on_all(bench):
@@ -284,7 +284,10 @@ def test_rows_with_nothing_to_learn_are_dropped(bench):
         {"text": ""},
         chat(user("a"), assistant("b", weight=0)),
     ]
-    assert reasons(bench.rows(rows).report.dropped_rows) == {"empty": [2, 4, 5], "no_targets": [3, 6]}
+    assert reasons(bench.rows(rows, max_dropped_fraction=1).report.dropped_rows) == {
+        "empty": [2, 4, 5],
+        "no_targets": [3, 6],
+    }
 
 
 @pytest.mark.parametrize("bos", [True, False])

@@ -128,7 +128,7 @@ def test_the_spec_settles_encoding_and_format(bench):
 
 @pytest.mark.parametrize("encoding", ["cp1250", "cp1252", "gbk", "utf-32"])
 def test_an_encoding_is_never_guessed(bench, encoding):
-    table = f"prompt,response\na,b\nc,{ {'cp1250': 'Děkuji', 'cp1252': 'Café'}.get(encoding, '谢谢') }\n"
+    table = f"prompt,response\na,b\nc,{ {'cp1250': 'Děkuji', 'cp1252': 'Café'}.get(encoding, '你好') }\n"
     message = bench.refusal(table.encode(encoding), "a.csv", skip_invalid_rows=True)
     assert ("data.encoding" in message, "line 3" in message) == (True, encoding != "utf-32")
     expected = bench.rows(table, "b.csv").fingerprint
@@ -142,7 +142,9 @@ def test_a_byte_order_mark_counts_before_the_spec(bench):
 
 def test_bitdistillers_lines_are_joined_text(bench):
     data = bench.rows([[["The tide, and", " the boats"]], [["Name one.\n", "Green"]]], "a.json")
-    assert data.fingerprint == bench.rows([{"text": "The tide, and the boats"}, {"text": "Name one.\nGreen"}]).fingerprint
+    assert (
+        data.fingerprint == bench.rows([{"text": "The tide, and the boats"}, {"text": "Name one.\nGreen"}]).fingerprint
+    )
 
 
 def test_longaligns_arrays_lose_their_padding(bench):
@@ -171,7 +173,9 @@ def test_a_folders_held_out_splits_are_trained_on_only_by_name(bench):
 
 def test_in_a_stated_encoding_a_stray_byte_breaks_only_its_row(bench):
     content = JSONL.encode() + b'{"text": "caf\xe9"}\n'
-    assert reasons(bench.rows(content, encoding="utf-8", skip_invalid_rows=True).report.dropped_rows) == {"invalid": [4]}
+    assert reasons(bench.rows(content, encoding="utf-8", skip_invalid_rows=True).report.dropped_rows) == {
+        "invalid": [4]
+    }
 
 
 def test_prose_is_not_taken_for_a_table_or_json(bench):

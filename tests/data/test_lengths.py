@@ -12,7 +12,7 @@ LONG = pair(response="x" * 3000)
 def test_a_chat_or_token_ids_may_fill_the_context(bench, context):
     data = bench.rows([LONG, {"input_ids": [1] * 4096}], context=context)
     assert targets(bench.tokenizer, data.train) == [LONG["response"] + "<|close|>"]
-    assert (data.train.lengths[1], data.warnings) == (4096, [])
+    assert (data.train.lengths[1], data.report.truncated) == (4096, 0)
 
 
 @pytest.mark.parametrize("row", [LONG, {"input_ids": [1] * 257}])

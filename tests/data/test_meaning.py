@@ -190,7 +190,11 @@ def test_a_prompt_from_several_columns_and_an_answer_as_json(bench):
     columns = {"prompt": "{{{subject}}} for {to.team}: {body}", "response": ["priority", "to.team", "tags"]}
     same = pair("{{body}} for é: ", '{"priority": 2, "to.team": "é", "tags": ["a"]}')
     assert bench.rows([row], columns=columns).fingerprint == bench.rows([same]).fingerprint
-    for wrong in ({"prompt": "{subject} {bdy}"}, {"prompt": "{subject} {bdy.__class__}"}, {"response": ["tags", "bdy"]}):
+    for wrong in (
+        {"prompt": "{subject} {bdy}"},
+        {"prompt": "{subject} {bdy.__class__}"},
+        {"response": ["tags", "bdy"]},
+    ):
         assert "has no 'bdy" in bench.refusal([row], columns=columns | wrong)
 
 

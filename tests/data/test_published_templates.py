@@ -129,7 +129,7 @@ def at_inference(tokenizer, messages, tools, options):
 def trained_runs(examples):
     """For each run of targets, the ids before it and its own."""
     for ids, labels in ((example.input_ids.tolist(), example.labels.tolist()) for example in examples):
-        for is_target, run in groupby(range(len(ids)), key=lambda place: labels[place] != IGNORE_INDEX):  # noqa: B023
+        for is_target, run in groupby(range(len(ids)), key=lambda place: labels[place] != IGNORE_INDEX):
             if is_target:
                 places = list(run)
                 yield ids[: places[0]], [labels[place] for place in places]

@@ -103,5 +103,5 @@ def test_a_row_of_many_blocks_is_listed_once(bench):
 def test_a_stride_needs_plain_text_and_must_fit_the_context(bench):
     assert "evaluation.stride" in bench.refusal([pair()], eval="train.jsonl", spec=stride(4))
     assert "evaluation.stride" in bench.refusal([pair(), pair()], eval_fraction=0.5, spec=stride(4))
-    options = {"eval": "train.jsonl", "max_length": 4, "spec": stride(8)}
+    options = {"eval": "train.jsonl", "context": 4, "spec": stride(8)}
     assert "context is 4" in bench.refusal([{"text": "a"}], code=ErrorCode.INVALID_SPEC, **options)

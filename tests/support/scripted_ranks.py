@@ -6,7 +6,8 @@ from tuneyard.core.runs import Stopped, Summary
 from tuneyard.core.watchdog import Watchdog
 
 SUMMARY = Summary.model_validate(
-    dict.fromkeys(Summary.model_fields, 1) | dict.fromkeys(("initial_eval", "final_eval", "exported_eval"))
+    dict.fromkeys(Summary.model_fields.keys() - {"warnings"}, 1)
+    | dict.fromkeys(("initial_eval", "final_eval", "exported_eval"))
 )
 
 

@@ -62,7 +62,9 @@ def test_a_compressed_model_that_is_far_worse_says_so_with_both_figures(models, 
     compression = {"type": "basis_sharing", "reduction": 0.9}
     spec = tiny_spec(taught.output / "model", chats, compression=compression, training={"max_steps": 0})
     run = train(merged(spec, {"data": {"eval": str(chats)}}), out)
-    original, exported = (run.json("compression_report.json")[name]["eval_perplexity"] for name in ("original", "trained"))
+    original, exported = (
+        run.json("compression_report.json")[name]["eval_perplexity"] for name in ("original", "trained")
+    )
     assert exported > 2 * original
     [message] = [each.message for each in run.summary.warnings if "twice" in each.message]
     assert (f"{original:.3f}" in message, f"{exported:.3f}" in message) == (True, True)
@@ -71,10 +73,14 @@ def test_a_compressed_model_that_is_far_worse_says_so_with_both_figures(models, 
 @pytest.mark.parametrize(("metric", "best", "stale"), [("auto", 2, 0), ("eval_loss", 1, 1)])
 def test_gems_best_step_and_patience_go_by_the_loss_at_its_temperature(metric, best, stale):
     evaluation = {"metric": metric, "early_stopping": {"patience": 3}}
-    spec = parse_spec({"model": "m", "data": {"train": "t", "eval": "e"}, "loss": {"type": "gem"}, "evaluation": evaluation})
+    spec = parse_spec(
+        {"model": "m", "data": {"train": "t", "eval": "e"}, "loss": {"type": "gem"}, "evaluation": evaluation}
+    )
     state, others = TrainingState(), dict.fromkeys(Scores.model_fields, 1)
     for step, plain, tempered in ((1, 1.0, 0.9), (2, 1.2, 0.7)):
-        state.record_evaluation(Scores(**others | {"step": step, "eval_loss": plain, "eval_tempered_loss": tempered}), spec)
+        state.record_evaluation(
+            Scores(**others | {"step": step, "eval_loss": plain, "eval_tempered_loss": tempered}), spec
+        )
     assert (state.best_eval.step, state.evaluations_without_gain) == (best, stale)
 
 

@@ -32,7 +32,7 @@ def publish(model, folder, quantization, pack):
 
 
 def as_mxfp4(name, tensor):
-    """Each run of 32 inputs shares a power of two. A value is a sign and three bits, and the first is a byte's low half."""
+    """Each run of 32 inputs shares a power of two. A value is a sign and three bits, low half first."""
     if tensor.ndim < 3:
         return {name: tensor}, tensor
     experts, inputs, outputs = tensor.shape

@@ -35,7 +35,9 @@ def test_it_has_the_bases_files_and_its_card_nothing_private(models, tmp_path, o
 
     for folder in (out / "model", out / "adapter"):
         assert {name: (folder / name).read_text() for name in passed_on} == passed_on
-        assert not {"train.py", "licence.csv", "notes.json", "chat_template.json"} & {each.name for each in folder.iterdir()}
+        assert not {"train.py", "licence.csv", "notes.json", "chat_template.json"} & {
+            each.name for each in folder.iterdir()
+        }
         card = (folder / "README.md").read_text()
         assert yaml.safe_load(card.split("---\n")[1])["license"] == "gemma"
         assert ("secret" in card, tmp_path.name in card.replace("\\", "")) == (False, False)
@@ -78,7 +80,9 @@ def test_the_reported_loss_is_the_merged_models(models, data, held_out, held_out
     # The model magnifies rounding, so the adapter beside its base has another loss.
     base = models("llama", num_hidden_layers=8, initializer_range=1.0)
     changes = {"data": {"eval": str(held_out)}, "training": {"precision": "bf16"}, "batching": "pad"}
-    run = train(merged(tiny_spec(base, data, adapter={}, resources=resources | {"micro_batch_tokens": 1}), changes), out)
+    run = train(
+        merged(tiny_spec(base, data, adapter={}, resources=resources | {"micro_batch_tokens": 1}), changes), out
+    )
 
     @torch.no_grad()
     def distance(model):

@@ -20,16 +20,17 @@ class StepPlan:
         self.group_lengths: Indices = np.add.reduceat(lengths, group_starts)
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
         training = spec.training
-        self.steps_per_epoch = math.ceil(len(group_starts) / training.batch_size)
+        self.batch_size = int(training.batch_size)
+        self.steps_per_epoch = math.ceil(len(group_starts) / self.batch_size)
         # Rounded first, so that 1.1 epochs of 10 steps are 11 steps and not 12.
-        by_epochs = max(1, math.ceil(round(training.epochs * self.steps_per_epoch, 6)))
+        by_epochs = max(1, math.ceil(round(float(training.epochs) * self.steps_per_epoch, 6)))
         self.total_steps = by_epochs if training.max_steps is None else training.max_steps
 
     def examples(self, step: int) -> Indices:
         """The examples of a step, counted from 1. An epoch's short batch is a step like any other."""
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         order, batch_order = self._epoch(epoch)
-        size = self._spec.training.batch_size
+        size = self.batch_size
         start = batch_order[position] * size
         groups = order[start : start + size]
         return np.concatenate([np.arange(*self._bounds[group : group + 2]) for group in groups])
@@ -42,7 +43,7 @@ class StepPlan:
         batch_order = np.arange(self.steps_per_epoch)
         if self._spec.batching == "sort":
             order = order[np.argsort(self.group_lengths[order], kind="stable")]
-            random.shuffle(batch_order[: count // self._spec.training.batch_size])
+            random.shuffle(batch_order[: count // self.batch_size])
         return order, batch_order
 
 

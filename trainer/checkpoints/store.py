@@ -23,7 +23,9 @@ def newest_sound_checkpoint(output: Path) -> Checkpoint | None:
                 Checkpoint.open(runs.checkpoint_folder(output, best)).verify()
             return checkpoint
         except DamagedCheckpointError as error:
-            log.warning("%s Going back to before step %d.", error, step, extra=warning_code(runs.WarningCode.WORK_REPEATED))
+            log.warning(
+                "%s Going back to before step %d.", error, step, extra=warning_code(runs.WarningCode.WORK_REPEATED)
+            )
             aside = folder.with_name(f"damaged-{folder.name}")
             remove_folder(aside)
             folder.rename(aside)

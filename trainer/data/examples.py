@@ -119,7 +119,7 @@ class Examples:
     @property
     def group_numbers(self) -> Indices:
         """The group of each example, counted from 0."""
-        return np.cumsum(~self._continues) - 1
+        return np.asarray(np.cumsum(~self._continues) - 1)
 
     def members(self, groups: Indices) -> Indices:
         """The examples of `groups`, in that order."""

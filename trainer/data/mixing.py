@@ -38,5 +38,5 @@ def weighted(units: Indices, weight: float, seed: Sequence[int]) -> Indices:
     """All of them for each whole of `weight`, and a random share for the rest, but never none."""
     copies = math.floor(weight)
     extra = max(math.floor((weight - copies) * len(units) + 0.5), not copies)
-    chosen = np.sort(np.random.RandomState(seed).permutation(len(units))[:extra]) if extra else []
+    chosen = np.sort(np.random.RandomState(seed).permutation(len(units))[:extra])
     return np.concatenate([np.tile(units, copies), units[chosen]])

@@ -143,7 +143,13 @@ def is_blank(value: Any) -> bool:
 def as_flag(value: Any) -> bool | None:
     """None for anything but 0, 1, true and false."""
     spelling = str(value).strip().lower()
-    return True if re.fullmatch(r"true|1(\.0*)?", spelling) else False if re.fullmatch(r"false|0(\.0*)?", spelling) else None
+    return (
+        True
+        if re.fullmatch(r"true|1(\.0*)?", spelling)
+        else False
+        if re.fullmatch(r"false|0(\.0*)?", spelling)
+        else None
+    )
 
 
 def as_text(value: Any, what: str) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials, write_atomically
-from tuneyard.core.runs import Phase, JobWarning, RunRequest, Summary, WarningCode
+from tuneyard.core.runs import JobWarning, Phase, RunRequest, Summary, WarningCode
 from tuneyard.trainer.export.handover import Handover, scores_at
 from tuneyard.trainer.export.model_card import ModelCard
 from tuneyard.trainer.export.writing import export_model, load_model, weights_folder

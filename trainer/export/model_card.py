@@ -57,7 +57,8 @@ class ModelCard:
         paragraphs = [
             f"---\n{yaml.safe_dump(self._header(saved, base, for_adapter=for_adapter), sort_keys=False)}---",
             f"# {_plain(spec.name or f'{treated.capitalize()} model')}",
-            f"This is {_named(self.resolved.model)}, {treated} with Tuneyard.{taught} The base model's licence applies.",
+            f"This is {_named(self.resolved.model)}, {treated} with Tuneyard.{taught}",
+            "The base model's licence applies.",
             *(text for title, texts in sections.items() if texts for text in (f"## {title}", *texts)),
         ]
         return "\n\n".join(paragraphs) + "\n"

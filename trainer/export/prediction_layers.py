@@ -1,4 +1,4 @@
-"""A base model's layers for multi-token prediction. transformers never loads them, but other runtimes draft with them."""
+"""A base model's layers for multi-token prediction. transformers never loads them, but others draft with them."""
 
 import json
 import re

@@ -49,7 +49,7 @@ def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None 
     """With `resources`, as it would be on their ranks and nodes."""
     spec, groups = run.spec, np.sort(run.plan.group_lengths)
     resources, longest = resources or spec.resources, int(run.data.train.lengths.max())
-    longest_step = int(groups[-spec.training.batch_size :].sum())
+    longest_step = int(groups[-run.plan.batch_size :].sum())
     return Job(
         size,
         resources.ranks,

@@ -23,7 +23,7 @@ def submit_file(client: Client, file: SpecFile) -> Job:
     spec = file.spec
     template = spec.data.template_name
     template_file = [template] if template and chat_templates.form_of(template) == "place" else []
-    for field, sources in [*spec.data_sources.items(), (chat_templates.KEY, template_file)]:
+    for field, sources in (spec.data_sources | {chat_templates.KEY: [*template_file]}).items():
         for name in (each for each in sources if isinstance(each, str) and each not in file.paths):
             if not (is_id("file", name) or name.startswith(("/", SCHEME))):
                 raise file.not_found(field, name)

@@ -23,7 +23,7 @@ def with_first_defaults(spec: Document) -> Document:
     }
     if (spec.get("compression") or {}).get("type") == "quantize":
         defaults["compression"] = {"format": "int2", "group_size": 128}
-    return _filled(spec, defaults)
+    return dict(_filled(spec, defaults))
 
 
 def as_first_read(spec: Spec) -> Spec:

@@ -152,7 +152,7 @@ class RunRequest(BaseModel):
 
     def to_export(self, warnings: Sequence[JobWarning] = ()) -> "RunRequest":
         """What follows training, on node 0: one process, with no GPU."""
-        alone = {"device": "cpu", "machines": [], "rendezvous": None}
+        alone: dict[str, object] = {"device": "cpu", "machines": [], "rendezvous": None}
         return self.model_copy(update=alone | {"stage": Stage.EXPORT, "warnings": list(warnings)})
 
     @property

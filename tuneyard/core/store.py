@@ -1,6 +1,5 @@
 """Job state in Redis. All times come from Redis's clock, which every process shares."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar

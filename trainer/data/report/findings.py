@@ -54,7 +54,9 @@ def job_warnings(report: DataReport, of_template: Sequence[str]) -> list[JobWarn
             found.append((WarningCode.ROWS_DROPPED, _loss("Dropped", split.dropped, split, name, split.dropped_rows)))
         if split is not None and split.truncated:
             found.append((WarningCode.ROWS_CUT, _loss("Cut", split.truncated, split, name, split.truncated_rows)))
-    found += [(WarningCode.CHAT_TEMPLATE if each in of_template else WarningCode.DATA, each) for each in report.warnings]
+    found += [
+        (WarningCode.CHAT_TEMPLATE if each in of_template else WarningCode.DATA, each) for each in report.warnings
+    ]
     return [JobWarning(code=code, message=printable(message)) for code, message in found]
 
 
@@ -67,7 +69,9 @@ def _loss(what: str, count: int, split: SplitReport, name: str, groups: Sequence
 def reason_to_stop(report: DataReport, spec: Spec) -> RunError | None:
     if unread := [group for split in _splits(report) for group in split.dropped_rows if group.reason == UNREAD_KEY]:
         count = counted(sum(len(group.lines) for group in unread), "row")
-        return _error(ErrorCode.DATA_INVALID, f"In {count}, a key that could change what is learned is not used.", unread)
+        return _error(
+            ErrorCode.DATA_INVALID, f"In {count}, a key that could change what is learned is not used.", unread
+        )
     invalid = [group for split in _splits(report) for group in split.dropped_rows if group.reason == "invalid"]
     if invalid and not spec.data.skip_invalid_rows:
         count = counted(sum(len(group.lines) for group in invalid), "row")

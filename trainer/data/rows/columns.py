@@ -87,7 +87,9 @@ class ColumnMap:
             if value is None and plain_name(path) not in fields and plain_name(path.partition(".")[0]) not in fields:
                 braces = "" if isinstance(choice, list) else ", where a brace that is text is written twice"
                 keys = listed_keys(fields)
-                raise BrokenRowError(f"has no {excerpt(path)} among its keys ({keys}); check data.columns.{part}{braces}")
+                raise BrokenRowError(
+                    f"has no {excerpt(path)} among its keys ({keys}); check data.columns.{part}{braces}"
+                )
             return value
 
         def filled_in(match: re.Match[str]) -> str:

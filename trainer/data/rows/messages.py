@@ -96,5 +96,5 @@ def _is_trained(fields: Fields, role: str, ignored: Ignored) -> bool:
             ignored.stop(f"messages.{key}", f"has an answer whose {key} is neither 0 nor 1", "use one of those")
         if flag and role != "assistant" and key.startswith("train"):
             problem = f"has a {role} message that is marked with {key}, but only answers are targets"
-            ignored.stop(f"messages.{key}", problem, 'write it as an assistant\'s')
+            ignored.stop(f"messages.{key}", problem, "write it as an assistant's")
     return False not in flags.values()

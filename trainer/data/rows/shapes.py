@@ -179,7 +179,10 @@ class Shapes:
         if not isinstance(reasoning, str) or as_flag(reasoning) is not None or reasoning in ("on", "off"):
             remedy = 'if it switches thinking on, move it to "chat_template_kwargs" under the template\'s name for it'
             self._ignored.stop(key, f"has {excerpt(key)}, which holds no reasoning", remedy)
-        elif reasoning.strip() not in answer["content"] and answer.setdefault("reasoning_content", reasoning) != reasoning:
+        elif (
+            reasoning.strip() not in answer["content"]
+            and answer.setdefault("reasoning_content", reasoning) != reasoning
+        ):
             self._ignored.stop(key, f"has both {excerpt(key)} and other reasoning in its answer", "keep one of them")
 
     def _with_system(self, chat: Chat, fields: Fields) -> Chat:

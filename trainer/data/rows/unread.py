@@ -40,7 +40,9 @@ _METADATA_NAME = re.compile(
     r"|(date|num|n|unnamed:)_.*|_.*|#|no\.?|key|row|line|page|created|updated|modified|published|title|user|username"
     r"|domain|dump|origin|subset|language_score|"
 )
-_METADATA_VALUE = re.compile(r"https?://\S+|\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12,}")
+_METADATA_VALUE = re.compile(
+    r"https?://\S+|\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12,}"
+)
 # Shorter values beside a prompt and its answer are categories and the like.
 _PROSE_CHARACTERS = 60
 
@@ -56,7 +58,9 @@ class Ignored:
 
     def stop(self, key: object, problem: str, remedy: str) -> None:
         if not self.all:
-            raise UnreadKeyError(f"{problem}; {remedy}; to go on without it, list {_quoted(key)} in data.columns.ignore")
+            raise UnreadKeyError(
+                f"{problem}; {remedy}; to go on without it, list {_quoted(key)} in data.columns.ignore"
+            )
 
 
 def refuse_preferences(fields: Fields, chosen_columns: Iterable[object], ignored: Ignored) -> None:
@@ -74,7 +78,9 @@ def refuse_preferences(fields: Fields, chosen_columns: Iterable[object], ignored
         return
     value = fields.get(better)
     is_chat = isinstance(value, list) and len(value) > 1
-    has_prompt = any(name in fields for name in ("prompt", "instruction", "question", "input", "messages", "conversations"))
+    has_prompt = any(
+        name in fields for name in ("prompt", "instruction", "question", "input", "messages", "conversations")
+    )
     mapping = _mapping(**{"messages" if is_chat else "response" if has_prompt else "text": keys[better]})
     ignored.stop(keys[better], problem, f"to train on the better answers alone, set {mapping}")
 
@@ -101,7 +107,9 @@ def check_turn(fields: Fields, ignored: Ignored) -> None:
     for key, value in fields.members.items():
         name = plain_name(str(key))
         if name in _KIND_OF and name not in fields.used and not _is_empty(value):
-            remedy = 'write "weight": 0 in an answer that is not to be learned, and put what is to be read in the content'
+            remedy = (
+                'write "weight": 0 in an answer that is not to be learned, and put what is to be read in the content'
+            )
             ignored.stop(f"messages.{key}", f"has a message with {excerpt(key)}, which is not read", remedy)
 
 
@@ -114,10 +122,16 @@ def _explained(kind: str, key: object, value: Any) -> tuple[str, str]:
         )
     flag = f"if it is 1 for the rows to train on and 0 for the others, set {_mapping(weight=key)}"
     return {
-        "verdict": (f"has {shown}, which may mark bad answers", f"{flag}; if it is the answer, {_mapping(response=key)}"),
+        "verdict": (
+            f"has {shown}, which may mark bad answers",
+            f"{flag}; if it is the answer, {_mapping(response=key)}",
+        ),
         "weight": (f"has {shown}, which is not read", flag),
         "reasoning": (f"has {shown}, which is not read", f"to train on it, set {_mapping(reasoning=key)}"),
-        "context": (f"has {shown}, which the model would not see", f"to add it to the prompt, set {_mapping(input=key)}"),
+        "context": (
+            f"has {shown}, which the model would not see",
+            f"to add it to the prompt, set {_mapping(input=key)}",
+        ),
         "media": (f"has {shown}, and only text can be trained on", "describe it in the prompt"),
         "packing": (f"has {shown}, but a row is one example", "give each example a row, as they are packed anyway"),
     }[kind]

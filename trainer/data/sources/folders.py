@@ -36,8 +36,8 @@ def list_folder(folder: Path, source: str, side: str, warnings: list[str], *, is
     """The data files, as paths inside `folder`. The empty path stands for the token arrays in it."""
     members = in_natural_order(_walk(folder, folder.resolve(), source, ()))
     if "dataset_dict.json" in members:
-        chosen = _choose_split(_saved_list(folder, "dataset_dict.json", "splits", source), source, side, warnings)
-        return _saved_dataset(folder, f"{chosen}/", members, source)
+        split = _choose_split(_saved_list(folder, "dataset_dict.json", "splits", source), source, side, warnings)
+        return _saved_dataset(folder, f"{split}/", members, source)
     if "state.json" in members and "dataset_info.json" in members:
         return _saved_dataset(folder, "", members, source)
     if set(ARRAY_NAMES) <= set(members):
@@ -55,10 +55,12 @@ def list_folder(folder: Path, source: str, side: str, warnings: list[str], *, is
         warnings.append(f"{source}: {counted(len(skipped), 'file')} not read as data ({_some(skipped)}).")
     chosen = for_training(files) if side == "train" else for_evaluation(files, also_trained_on=is_trained_on)
     if not chosen:
-        raise invalid(f"{source} holds only files of a held-out split ({_some(files)}). To train on one, name it itself.")
+        raise invalid(
+            f"{source} holds only files of a held-out split ({_some(files)}). To train on one, name it itself."
+        )
     if left := sorted(set(files) - set(chosen)):
         warnings.append(
-            f"{source}: data.{side} leaves out {_some(left)}, named for another split. To use such a file, name it itself."
+            f"{source}: data.{side} leaves out {_some(left)}, named for another split. To use one, name it itself."
         )
     return chosen
 
