@@ -40,8 +40,8 @@ def check_run(
         console.print(f"\n{note}")
     plan, training = run.plan, run.spec.training
     console.print(
-        f"\nPlanned steps: {plan.total_steps:,} ({plan.steps_per_epoch:,} per epoch, of {training.batch_size} "
-        f"examples), with a peak learning rate of {training.learning_rate:g}."
+        f"\nPlanned steps: {plan.total_steps:,} ({plan.steps_per_epoch:,} per epoch, in batches of "
+        f"{plan.batch_size}), with a peak learning rate of {training.learning_rate:g}."
     )
     for line in describe_choice(request.spec.training, training):
         console.print(line)

@@ -46,7 +46,7 @@ def test_a_number_is_read_in_any_notation(rate, notation):
 @pytest.mark.parametrize(
     ("overrides", "problem"),
     [
-        (["training.epochs=-1", "name=7"], "training.epochs: should be greater than 0"),
+        (["training.epochs=-1", "name=7"], 'training.epochs: should be "auto" or a number above 0'),
         (["training.epochs.x=1"], "training.epochs.x: cannot be set, since training.epochs is not an object"),
     ],
 )

@@ -103,7 +103,7 @@ def test_every_shape_of_row_gives_a_prompt(models, tmp_path, held_out, out, trai
         {"prompt": "x" * 200},
     ]
     spec = generating(models("llama"), write_jsonl(tmp_path / "rows.jsonl", rows), {"prompt_characters": 4})
-    run = train(merged(spec, {"data": {"train_on": train_on, "eval": str(held_out)}}), out)
+    run = train(merged(spec, {"data": {"train_on": train_on, "eval": str(held_out), "max_length": 128}}), out)
     written, decode = read_jsonl(out / runs.TEACHER_DATA), AutoTokenizer.from_pretrained(models("llama")).decode
     asked = "<|turn|>user\nHi<|done|>\n<|turn|>assistant\n"
     expected = [*[asked] * 4, f"{asked}Ho<|done|>\n{asked}", "0123", decode([70, 71]), decode([70, 71, 72])]

@@ -22,12 +22,13 @@ def problems(**changes):
 def test_defaults_are_the_documented_ones():
     documented = {
         "version": 1,
-        "data": {"eval": None, "eval_fraction": 0, "max_length": 2048, "max_examples": None, "shuffle": True},
+        "data": {"eval": None, "eval_fraction": 0, "max_length": None, "max_examples": None, "shuffle": True},
         "loss": {"type": "cross_entropy", "weighting": "token"},
         "batching": "pack",
         "adapter": None,
         "compression": None,
-        "training": {"epochs": 1, "max_steps": None, "batch_size": 32, "learning_rate": "auto", "schedule": "cosine"}
+        "training": {"epochs": "auto", "max_steps": None, "batch_size": "auto", "learning_rate": "auto"}
+        | {"schedule": "cosine"}
         | {"warmup_ratio": 0.03, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0, "max_grad_norm": 1}
         | {"seed": 42, "precision": "auto"},
         "checkpoint": {"every_steps": None, "every_minutes": 15, "keep": 2, "export": "last"},
@@ -51,13 +52,13 @@ def test_defaults_are_the_documented_ones():
 @pytest.mark.parametrize(
     "documented",
     [
-        {"compression": {"type": "quantize", "format": "int2", "group_size": 128, "clip": True}},
+        {"compression": {"type": "quantize", "format": "int4", "group_size": "auto", "clip": True}},
         {"compression": {"type": "basis_sharing", "reduction": 0.2, "layers_per_basis": 2}},
         {"loss": {"type": "distill", "divergence": "cakld", "teacher": None, "weighting": "sequence_sum"}},
     ],
     ids=str,
 )
-def test_each_method_has_its_published_defaults(documented):
+def test_each_method_has_its_documented_defaults(documented):
     bare = {section: {"type": options["type"]} for section, options in documented.items()}
     defaults = parse_spec(SMALLEST | {"compression": {"type": "quantize"}} | bare).model_dump()
     assert merged(defaults, documented) == defaults
@@ -114,7 +115,7 @@ def test_an_unknown_key_names_the_nearest(changes, field, suggestion):
         ({"compression": {"type": "quantize"}, "training": {"precision": "fp8"}}, "training.precision", "quantization"),
         ({"version": 2}, "version", "only version"),
         ({"training": {"epochs": True}}, "training.epochs", "number"),
-        ({"training": {"batch_size": "8"}}, "training.batch_size", "integer"),
+        ({"training": {"batch_size": "8"}}, "training.batch_size", "whole number"),
         ({"training": {"learning_rate": 0}}, "training.learning_rate", "above 0"),
         ({"resources": {"zero_stage": 0}}, "resources.zero_stage", "1, 2 or 3"),
         ({"resources": {"zero_stage": 2, "offload": "all"}}, "resources.offload", "needs zero_stage 3"),

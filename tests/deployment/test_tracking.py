@@ -117,7 +117,7 @@ def test_a_folder_that_cannot_be_written_is_only_logged(job, tmp_path, caplog):
 
 @pytest.mark.slow
 def test_a_job_is_one_run_through_an_outage_and_a_second_attempt(job, tmp_path, monkeypatch, capfd):
-    metrics = tmp_path / runs.METRICS
+    metrics, job.progress.batch_size = tmp_path / runs.METRICS, 32
     with Mlflow() as mlflow, Wandb() as wandb:
         set_up(monkeypatch, "mlflow, wandb", mlflow, wandb)
         monkeypatch.setenv("TUNEYARD_REDIS_URL", "redis://:secret@127.0.0.1:1/0")

@@ -101,7 +101,7 @@ def test_a_job_that_cannot_succeed_fails_once_with_advice(client, models, tmp_pa
     too_long = upload(client, tmp_path, [{"prompt": "long " * 50, "response": "short"}])
     expected = {
         ("model_not_found", 0): tiny_spec("nobody/nothing", data),
-        ("no_targets", 0): tiny_spec(models("llama"), too_long),
+        ("no_targets", 0): tiny_spec(models("llama"), too_long) | {"data": {"train": too_long, "max_length": 64}},
         ("non_finite_loss", 1): tiny_spec(models("llama"), data, training={"learning_rate": 1e12, "epochs": 5}),
     }
     for (code, attempt), job_id in {outcome: client.submit(spec).id for outcome, spec in expected.items()}.items():

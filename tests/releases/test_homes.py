@@ -24,6 +24,14 @@ pytestmark = pytest.mark.slow
 
 # Of losses near 5, on another processor or with other libraries.
 ROUNDING = 1e-4
+# Each has its upgrade step in CHANGELOG.md.
+ANNOUNCED = [
+    "data.max_length's default was 2048, and is None",
+    *("training.epochs's default was 1, and is 'auto'", "training.batch_size's default was 32, and is 'auto'"),
+    *("training's default/epochs was 1.0, and is 'auto'", "training's default/batch_size was 32, and is 'auto'"),
+    "compression.format's default was 'int2', and is 'int4'",
+    "compression.group_size's default was 128, and is 'auto'",
+]
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.name)
@@ -45,7 +53,8 @@ def home(request, tmp_path_factory):
 
 def test_its_openapi_document_is_honoured(home):
     then = json.loads((home.release / "openapi.json").read_bytes())
-    assert broken_promises(then, home.api.call("GET", "/openapi.json").json()) == []
+    broken = broken_promises(then, home.api.call("GET", "/openapi.json").json())
+    assert {each.partition(" body.")[2] or each for each in broken} == set(ANNOUNCED)
 
 
 def test_its_commands_settings_and_client_keep_their_names(home):

@@ -1,12 +1,14 @@
 """Each release's job records are read as today's."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from tests.releases.stored import RELEASES
 from tuneyard.core.jobs import JobRecord
-from tuneyard.core.spec import Resources
+from tuneyard.core.spec import Resources, Spec
+from tuneyard.core.storage import Storage
 from tuneyard.service.admission import was_made_from
 
 ACCEPTED = [path.read_bytes() for release in RELEASES for path in sorted(release.glob("storage/jobs/*/job.json"))]
@@ -19,11 +21,17 @@ def test_a_record_takes_todays_format_and_a_later_one_is_refused():
         JobRecord.model_validate(json.loads(ACCEPTED[0]) | {"format_version": 3})
 
 
+def test_a_job_keeps_the_settings_that_it_had():
+    for job in map(JobRecord.model_validate_json, ACCEPTED):
+        data = job.spec.data
+        assert (data.max_length, data.columns.ignore, data.max_dropped_fraction) == (2048, ["*"], 1)
+        assert job.spec.evaluation.metric != "auto"
+
+
 def test_an_idempotency_key_still_knows_its_spec_after_a_resume_with_other_resources():
-    # The paths in the other specs were rewritten after they were hashed.
-    jobs = [job for job in map(JobRecord.model_validate_json, ACCEPTED) if job.parents]
-    assert jobs
-    for job in jobs:
-        submitted, job.spec = job.spec, job.spec.model_copy(update={"resources": Resources(nodes=7)})
+    storage = Storage(RELEASES[0] / "storage")
+    for stored in map(Path.read_bytes, sorted(RELEASES[0].glob("storage/jobs/*/job.json"))):
+        job, submitted = JobRecord.model_validate_json(stored), Spec.model_validate(json.loads(stored)["spec"])
+        job.spec = job.spec.model_copy(update={"resources": Resources(nodes=7)})
         on_cpu = submitted.model_copy(update={"resources": submitted.resources.model_copy(update={"device": "cpu"})})
-        assert (was_made_from(job, submitted), was_made_from(job, on_cpu)) == (True, False)
+        assert (was_made_from(job, submitted, storage), was_made_from(job, on_cpu, storage)) == (True, False)

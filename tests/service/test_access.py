@@ -13,6 +13,7 @@ from tests.support.servers import RedisServer, wait_until
 from tuneyard.client import ClientError
 from tuneyard.core import transitions
 from tuneyard.core.jobs import new_id
+from tuneyard.core.migrations import with_first_defaults
 from tuneyard.core.runs import Finished
 
 pytestmark = pytest.mark.slow
@@ -227,10 +228,9 @@ def test_a_repeated_submission_finds_its_job_though_the_spec_would_now_be_refuse
     assert api.call("POST", "/jobs", one.key, {"Idempotency-Key": "new"}, json=spec).status_code == 422
 
 
-def test_a_repeated_submission_finds_its_job_after_an_upgrade_that_changes_the_specs_hash(team, store):
+def test_a_repeated_submission_finds_its_job_after_an_upgrade_that_changes_the_defaults(team, store):
     one = team()
-    job = one.client.submit(SPEC, idempotency_key="k")
-    store.apply(job.id, lambda job, _: setattr(job, "submitted_hash", "of a spec with fewer keys"))
+    job = one.client.submit(with_first_defaults(SPEC), idempotency_key="k")
     assert one.client.submit(SPEC, idempotency_key="k").id == job.id
 
 

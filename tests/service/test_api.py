@@ -111,7 +111,7 @@ def test_a_bad_spec_gets_422_and_nothing_is_enqueued(api, home, store, spec, rou
 
 
 def test_validate_fills_in_defaults_and_enqueues_nothing(api, store, spec):
-    assert api.post("/jobs/validate", json=spec).json()["spec"]["training"]["batch_size"] == 32
+    assert api.post("/jobs/validate", json=spec).json()["spec"]["training"]["seed"] == 42
     assert store.tickets() == []
 
 

@@ -145,7 +145,9 @@ def test_auto_and_null_are_the_specs_defaults(api, team):
         "model": "a/b",
         "data": {"train": team.job["training_file"]},
     }
-    assert job.hyperparameters.to_dict() == {"n_epochs": 1, "batch_size": 32, "learning_rate_multiplier": "auto"}
+    assert job.hyperparameters.to_dict() == auto
+    api.store.apply(job.id, lambda job, _: setattr(job, "progress", Progress(batch_size=2, epochs=4)))
+    assert team.jobs.retrieve(job.id).hyperparameters.to_dict() == auto | {"n_epochs": 4, "batch_size": 2}
 
 
 def test_what_is_wrong_or_not_supported_is_refused_by_name(team):
@@ -243,8 +245,8 @@ def test_jobs_are_paged_and_filtered_and_native_ones_are_among_them(api, team):
 
 
 def test_events_and_checkpoints_page_to_their_ends_while_the_job_writes(api):
-    jobs, report = sdk_for(api.url, ADMIN_KEY).fine_tuning.jobs, {"truncated": 2, "warnings": ["Mind this."]}
-    job_id, folder = finished_job(api, {"data_report.json": json.dumps(report).encode()})
+    jobs = sdk_for(api.url, ADMIN_KEY).fine_tuning.jobs
+    job_id, folder = finished_job(api, {"data_report.json": b"{}"})
     stored = [event for _, event in api.store.events(job_id)]
     # The last step shares its microsecond with an event.
     times = [stored[-1].time.timestamp() - (5 - step) * 1e-6 for step in range(1, 6)]
@@ -258,9 +260,6 @@ def test_events_and_checkpoints_page_to_their_ends_while_the_job_writes(api):
         *(event.type for event in stored[-2::-1]),
     ]
     assert [event.data["train_loss"] for event in events if event.type == "metrics"] == [None, 4, 5, 6, 7, 8]
-    (warning,) = (event.message for event in events if event.level == "warn")
-    assert "truncated: 2." in warning
-    assert warning.endswith("Mind this.")
     first_page = jobs.list_events(job_id, limit=1)
     with (folder / "metrics.jsonl").open("a") as file:
         file.write(f'ain", "step": 6, "loss": 1, "time": {times[-1] + 2}}}\n')

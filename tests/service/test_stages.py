@@ -153,7 +153,7 @@ def test_preparation_weighs_each_kind_of_worker_and_again_after_a_resume_with_ot
         return Stopped()
 
     def prepare(ranks):
-        assert [path.read_text() for path in ranks.request.output.iterdir()] == [RESOLVED_SPEC]
+        assert {path.read_text() for path in ranks.request.output.iterdir()} == {RESOLVED_SPEC, METRICS}
         yield Advanced(phase="preparing", progress=Progress())
         return Finished()
 

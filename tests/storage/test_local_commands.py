@@ -40,7 +40,7 @@ def test_check_fetches_no_weights_and_train_still_gets_them(train, s3, models, t
     data = write_jsonl(tmp_path / "chats.jsonl", chat_rows(4))
     (spec := tmp_path / "check.json").write_text(json.dumps({"model": str(url), "data": {"train": str(data)}}))
     result = CliRunner().invoke(main, ["check", str(spec)], catch_exceptions=False)
-    assert (result.exit_code, "Planned steps: 1 " in result.output) == (0, True), result.output
+    assert (result.exit_code, "Planned steps: 40 " in result.output) == (0, True), result.output
     assert [path.stat().st_size for path in (tmp_path / "cache").rglob("*.safetensors")] == [0]
     _, (request,) = train(url, data)
     weights = "model.safetensors"

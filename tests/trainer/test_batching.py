@@ -17,6 +17,7 @@ LENGTHS = st.lists(st.integers(2, 300), min_size=1, max_size=40)
 
 
 def plan(lengths, batching="pack", shuffle=True, **training):
+    training = {"batch_size": 32, "epochs": 1} | training
     document = {"model": "m", "data": {"train": "t", "shuffle": shuffle}, "batching": batching, "training": training}
     return StepPlan(parse_spec(document), np.array(lengths), np.arange(len(lengths)))
 

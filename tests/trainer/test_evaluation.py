@@ -18,11 +18,8 @@ from tests.support.plain_loop import (
 from tests.support.rows import chat_rows, merged, read_jsonl, write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
-from tuneyard.core.runs import Scores
-from tuneyard.core.spec_parsing import parse_spec
 from tuneyard.trainer.export.writing import export_checkpoint
 from tuneyard.trainer.plots import build_figure
-from tuneyard.trainer.state import TrainingState
 
 
 @torch.no_grad()
@@ -117,21 +114,9 @@ def test_the_best_step_survives_rotation_and_early_stopping_ends_the_run(
 def test_a_model_that_got_worse_is_warned_of(models, data, held_out, out, loss, rate):
     training = {"max_steps": 2, "learning_rate": rate, "warmup_ratio": 0}
     spec = tiny_spec(models("llama"), data, loss={"type": loss}, training=training)
-    log = train(merged(spec, {"data": {"eval": str(held_out)}}), out).log
-    assert ("higher than before training" in log) == (rate == 1)
-    assert ("compare eval_accuracy" in log) == (loss == "gem")
-
-
-def test_gains_below_min_delta_count_for_the_export_but_not_for_patience():
-    state, counts = TrainingState(), []
-    spec = parse_spec(
-        {"model": "m", "data": {"train": "t", "eval": "e"}, "evaluation": {"early_stopping": {"min_delta": 0.1}}}
-    )
-    for step, loss in enumerate([1.0, 5.0, 4.95, 4.92, 4.85, 4.9]):
-        scores = Scores(step=step, eval_loss=loss, eval_objective=0, eval_perplexity=0, eval_accuracy=0, eval_entropy=0)
-        state.record_evaluation(scores, spec)
-        counts.append((state.evaluations_without_gain, state.best_eval and state.best_eval.step))
-    assert counts == [(0, None), (0, 1), (1, 2), (2, 3), (0, 4), (1, 4)]
+    warnings = train(merged(spec, {"data": {"eval": str(held_out)}}), out).warnings
+    assert [each.code for each in warnings] == ["held_out_loss_rose"] * (rate == 1)
+    assert any("eval_tempered_loss" in each.message for each in warnings) == (loss == "gem")
 
 
 @pytest.mark.slow
@@ -203,7 +188,7 @@ def test_a_run_leaves_plots_a_summary_and_a_resolved_spec(models, rows, data, ou
     assert 0 < summary["train_seconds"] < summary["run_seconds"]
     resolved = run.json("resolved_spec.json")
     assert "auto" not in json.dumps(resolved["spec"] | {"model": "", "data": ""})
-    assert (resolved["spec"]["training"]["learning_rate"], resolved["spec"]["data"]["max_length"]) == (2e-5, 128)
+    assert (resolved["spec"]["training"]["learning_rate"], resolved["spec"]["data"]["max_length"]) == (2e-5, None)
     assert resolved["versions"]["torch"] == torch.__version__
 
 

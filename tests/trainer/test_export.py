@@ -41,7 +41,7 @@ def test_the_export_is_set_up_for_inference(models, chats, tmp_path, out):
     generation.validate(strict=True)
     assert (generation.eos_token_id, generation.repetition_penalty) == ([DONE, END_OF_TEXT], 1.1)
     config = json.loads((out / "model/config.json").read_text())
-    assert config == json.loads((base / "config.json").read_text()) | {"rope_theta": 10_000}
+    assert config == json.loads((base / "config.json").read_text()) | {"rope_theta": 10_000, "eos_token_id": DONE}
     assert config["use_cache"]
     tokenizer = AutoTokenizer.from_pretrained(out / "model")
     assert (len(tokenizer), tokenizer.pad_token_id, generation.pad_token_id) == (VOCABULARY, END_OF_TEXT, END_OF_TEXT)
@@ -50,7 +50,7 @@ def test_the_export_is_set_up_for_inference(models, chats, tmp_path, out):
     assert yaml.safe_load(header)["library_name"] == "transformers"
     assert r"# \<b\>bot\</b\> \`\`\` \[x\](y)" in card
     assert f"{run.summary.final_loss:.4f}" in card
-    assert json.loads(card.split("```json")[1].split("\n```")[0])["name"] == name
+    assert json.loads(card.split("```json")[1].split("\n```")[0])["training"]["batch_size"] == 5
     assert "private" not in card
 
 
@@ -154,9 +154,9 @@ def test_a_faulty_export_fails_its_check_and_is_never_published(models, data, ou
 
 
 def _skip_the_merge():
-    from peft.tuners.lora import Linear
+    from tuneyard.trainer.export.merging import Merge
 
-    Linear.merge = lambda *_, **__: None
+    Merge.weight = lambda self: self.layer.base_layer.weight
 
 
 def test_in_bf16_a_sensitive_model_exports_and_a_faulty_merge_does_not(models, data, tmp_path, out):

@@ -38,7 +38,7 @@ def test_a_diverged_run_fails_and_its_last_good_checkpoint_stays(models, data, o
 
 
 def test_no_targets_is_an_error_with_a_report(models, tmp_path, out):
-    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "long " * 50, "response": "short"}] * 3)
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "response": ""}] * 3)
     assert failure_of(tiny_spec(models("llama"), data), out).code == "no_targets"
     assert json.loads((out / "data_report.json").read_text())["dropped"] == 3
 

@@ -79,11 +79,13 @@ def test_a_marker_that_the_base_stops_on_trains_only_if_its_row_looks_untrained(
 def test_an_adapter_over_grown_embeddings_loads_on_its_base(models, tmp_path, out):
     model = {"name": str(models("llama")), "special_tokens": ["<|tool|>"]}
     run = train(tiny_spec("", write_jsonl(tmp_path / "a.jsonl", chat_rows(5)), adapter={}) | {"model": model}, out)
-    base = load_plain(models("llama"))
-    base.resize_token_embeddings(264)
     assert GenerationConfig.from_pretrained(out / "adapter").eos_token_id[0] == DONE
-    ids = torch.tensor([[5, 259, 7]])
-    torch.testing.assert_close(PeftModel.from_pretrained(base, out / "adapter")(ids).logits, run.model()(ids).logits)
+    ids, tokens = torch.tensor([[5, 259, 7]]), len(AutoTokenizer.from_pretrained(out / "adapter"))
+    for rows in (tokens, run.model().config.vocab_size):
+        base = load_plain(models("llama"))
+        base.resize_token_embeddings(rows)
+        logits = PeftModel.from_pretrained(base, out / "adapter")(ids).logits
+        torch.testing.assert_close(logits[..., :tokens], run.model()(ids).logits[..., :tokens])
 
 
 def test_an_unknown_target_lists_the_layers(models, data, out):

@@ -18,6 +18,7 @@ from tuneyard.trainer.losses.head import (
     CPU_BLOCK,
     CROSS_ENTROPY,
     ENTROPY,
+    TEMPERED,
     ChunkedHead,
     LogitTransform,
     score_logits,
@@ -81,7 +82,7 @@ def test_sequence_weighting_matches_longalign(step):
 
 def test_sorted_steps_are_longaligns_groups_and_none_is_lost():
     lengths = np.array([len(sequence["input_ids"]) for sequence in LONGALIGN["sequences"]])
-    training = {"batch_size": LONGALIGN["sort_group_size"]}
+    training = {"batch_size": LONGALIGN["sort_group_size"], "epochs": 1}
     spec = parse_spec({"model": "m", "data": {"train": "t"}, "batching": "sort", "training": training})
     plan = StepPlan(spec, lengths, np.arange(len(lengths)))
     *full, short = (lengths[plan.examples(step)].tolist() for step in range(1, plan.total_steps + 1))
@@ -107,6 +108,8 @@ def test_the_chunked_head_equals_full_logits(options, transform, chunk):
     torch.testing.assert_close(statistics[CROSS_ENTROPY], F.cross_entropy(logits, targets, reduction="none"), **EXACT)
     assert statistics[CORRECT].tolist() == (logits.argmax(-1) == targets).tolist()
     with torch.no_grad():
+        if isinstance(options, GemLoss):  # Only an evaluation has this one.
+            expected_statistics[TEMPERED] = F.cross_entropy(logits / options.beta, targets, reduction="none")
         torch.testing.assert_close(head(*inputs, targets, weights, True), (expected, expected_statistics), **EXACT)
 
 

@@ -43,7 +43,8 @@ def tensor_names(folder):
     ids=str,
 )
 def test_the_language_model_equals_the_plain_loop_and_the_export_is_whole(models, rows, data, out, family, resources):
-    spec = tiny_spec(models(family), data, resources=resources)
+    # At the usual eps, Gemma 4's plain loop in fp32 is further from itself in fp64 than the tolerance.
+    spec = tiny_spec(models(family), data, resources=resources, training={"eps": 1e-3})
     run, plain = train(spec, out), text_alone(models(family))
     assert_same_curve(run, plain_train(plain, rows, spec))
     assert_same_weights(run.model(), plain)

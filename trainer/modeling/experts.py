@@ -20,10 +20,21 @@ def stacked_experts(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return {
         f"{path.replace('.base_layer', '')}.{name}": parameter
         for path, module in model.named_modules()
-        if "Expert" in type(module).__name__
+        if _holds_stacks(module)
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.ndim > 1 and "bias" not in name
     }
+
+
+def order_stacks(model: torch.nn.Module) -> None:
+    """Ranks exchange parameters in their order, and a pass through peft's adapter moves a stack to the end."""
+    for module in model.modules():
+        if _holds_stacks(module):
+            module._parameters = dict(sorted(module._parameters.items()))
+
+
+def _holds_stacks(module: torch.nn.Module) -> bool:
+    return "Expert" in type(module).__name__
 
 
 def keep_idle_experts_in_step(model: PreTrainedModel) -> None:

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, build_outline
+from tuneyard.trainer.modeling.experts import order_stacks
 from tuneyard.trainer.modeling.towers import empty_towers
 from tuneyard.trainer.ranks import Ranks
 
@@ -48,6 +49,7 @@ def place(model: PreTrainedModel, ranks: Ranks, *, to_partition: bool = False) -
         return ranks.broadcast(own.contiguous())
 
     empty_towers(model)
+    order_stacks(model)
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, received(buffer))
