@@ -31,9 +31,9 @@ _SIZES = {
         moe_num_experts rotary_dim""",
     2: """num_key_value_heads num_kv_heads kv_n_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok
         top_k_experts moe_k moe_topk moe_top_k zero_expert_num o_groups attn_layer_period num_kv_shared_layers
-        layer_group_size max_window_layers""",
+        layer_group_size max_window_layers num_experts_per_token""",
     1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers attn_layer_offset
-        num_dense_blocks""",
+        num_dense_blocks num_expert_group""",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "decoder_layers", "encoder_layers")
@@ -44,16 +44,15 @@ _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_path")
 
 
 def default_config(model_type):
-    return CONFIG_MAPPING[model_type](**copy.deepcopy(EXCEPTIONS.get(model_type, {}).get("start", {})))
+    return CONFIG_MAPPING[model_type]()
 
 
 def tiny_config(model_type):
-    exceptions = copy.deepcopy(EXCEPTIONS.get(model_type, {})) | {"start": ...}
+    exceptions = copy.deepcopy(EXCEPTIONS.get(model_type, {}))
     return CONFIG_MAPPING[model_type](**_shrunk(default_config(model_type), exceptions, is_text=True))
 
 
 def _shrunk(default, exceptions, *, is_text):
-    """In `exceptions`, `...` leaves a setting for the class to work out."""
     settings = default.to_dict()
     depth = next((settings[name] for name in _DEPTHS if isinstance(settings.get(name), int)), None)
     layers = LAYERS if is_text else 1

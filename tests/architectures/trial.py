@@ -1,5 +1,6 @@
 """One architecture through `check`, training and the export, beside the plain loop."""
 
+import json
 import tempfile
 import traceback
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 from peft import PeftModel
 from safetensors import safe_open
 
-from tests.architectures.shrinking import default_config, tiny_config
+from tests.architectures.shrinking import tiny_config
 from tests.support import training
 from tests.support.models import make_tokenizer, model_of
 from tests.support.plain_loop import assert_same_curve, assert_same_weights, load_plain, plain_train, target_logits
@@ -19,7 +20,7 @@ from tuneyard.core.errors import RunError
 
 _MOST_PARAMETERS = 30_000_000
 _ROWS = token_rows(6, longest=20)
-_COMMON = {"training": {"batch_size": 3, "epochs": 1, "weight_decay": 0}}
+_COMMON = {"training": {"batch_size": 3, "eps": 1e-3}}
 METHODS = {
     "full": {"resources": {"zero_stage": 1}},
     "lora": {"adapter": {"rank": 2}, "resources": {"zero_stage": 3, "gradient_checkpointing": True}},
@@ -48,7 +49,7 @@ def try_architecture(model_type, method):
         path = run.log.partition("Path: ")[2].partition(", not compiled")[0]
         found = {"path": path, "warnings": [each.message for each in run.warnings]}
         try:
-            found["idle"] = _compare(run, spec, base)
+            _compare(run, spec, base)
         except AssertionError:
             return {"outcome": "differs", "detail": traceback.format_exc(limit=3)[-900:]} | found
         return {"outcome": "trains"} | found
@@ -68,7 +69,7 @@ def _make_base(model_type, folder):
         logits.sum().backward()
     except Exception as error:
         if not (folder / "config.json").exists():
-            default_config(model_type).save_pretrained(folder)
+            (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
             (folder / "model.safetensors").touch()
         frame = traceback.extract_tb(error.__traceback__)[-1:] + [
             each for each in traceback.extract_tb(error.__traceback__) if "transformers/models" in each.filename
@@ -79,13 +80,14 @@ def _make_base(model_type, folder):
 
 
 def _compare(run, spec, base):
-    """Returns the trained parameters that text does not reach."""
     plain = load_plain(base)
     if "adapter" in spec:
         built_for(spec, run.output).peft.save_pretrained(start := base.with_name("start"))
         plain = PeftModel.from_pretrained(plain, start, is_trainable=True)
-    target_logits(plain, max(_ROWS, key=lambda row: len(row["input_ids"])))[0].sum().backward()
-    idle = {name.removeprefix("base_model.model.") for name, each in plain.named_parameters() if each.grad is None}
+    sum(target_logits(plain, row)[0].sum() for row in _ROWS).backward()
+    for parameter in plain.parameters():  # Weight decay must not touch what text never reaches.
+        parameter.requires_grad_(parameter.grad is not None)
+    plain.zero_grad()
     assert_same_curve(run, plain_train(plain, _ROWS, spec))
     if "adapter" in spec:
         assert_same_weights(PeftModel.from_pretrained(load_plain(base), run.output / runs.ADAPTER), plain)
@@ -94,7 +96,6 @@ def _compare(run, spec, base):
     assert type(exported) is type(plain)
     assert_same_weights(exported, plain)
     assert _tensor_names(run.output / runs.MODEL) == _tensor_names(base)
-    return sorted(idle & run.json(f"{runs.CHECKPOINTS}/step-000002/{runs.MANIFEST}")["shapes"].keys())[:6]
 
 
 def _tensor_names(folder):

@@ -74,7 +74,7 @@ def test_peft_loads_the_adapter_whatever_it_targets(models, data, tmp_path, out,
     ("family", "adapter", "expected"),
     [
         ("qwen3_moe", {}, []),
-        ("qwen3_moe", {"dropout": 0.1, "base_bits": 4}, ["linear layers only: peft", "The experts, 35% of"]),
+        ("qwen3_moe", {"dropout": 0.1, "base_bits": 4}, ["linear layers only: peft", "The experts, 27% of"]),
         ("mamba", {}, ["does not reach 4 weights (mixer.dt_proj, mixer.out_proj)"]),
         ("mamba", {"targets": ["in_proj"]}, []),
     ],

@@ -20,6 +20,7 @@ from tuneyard.models._layers import BasisLinear
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, describe_keys, load_pretrained
+from tuneyard.trainer.modeling.experts import is_router
 from tuneyard.trainer.modeling.kernels import relative_error
 
 # Weights must match exactly. Outputs, by relative error in norm, may differ by what merging rounds away.
@@ -59,7 +60,7 @@ def _logits(model: PreTrainedModel) -> torch.Tensor:
 def probe(model: PreTrainedModel) -> Probe:
     outermost: dict[str, torch.nn.Module] = {}
     for name, module in model.named_modules():
-        is_layer = isinstance(module, _LAYERS) or module is model.get_output_embeddings()
+        is_layer = (isinstance(module, _LAYERS) and not is_router(module)) or module is model.get_output_embeddings()
         if is_layer and not any(name.startswith(f"{outer}.") for outer in outermost):
             outermost[name] = module
     inputs, random = {}, torch.Generator().manual_seed(0)

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Lora
 from tuneyard.trainer.libraries import hiding
-from tuneyard.trainer.modeling.experts import stacked_experts
+from tuneyard.trainer.modeling.experts import is_router, stacked_experts
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,11 @@ class Targets(NamedTuple):
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, Any]:
-    """Those that train, but for the head."""
+    """Those that train, but for the head and the routers."""
     head = model.get_output_embeddings()
     linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
-    return {name: layer for name, layer in linear.items() if layer is not head and layer.weight.requires_grad}
+    trained = {name: layer for name, layer in linear.items() if layer is not head and layer.weight.requires_grad}
+    return {name: layer for name, layer in trained.items() if not is_router(layer)}
 
 
 def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int], *, narrow: bool = False) -> PeftModel:

@@ -15,6 +15,11 @@ def router_loss_coefficient(model: PreTrainedModel) -> float:
     return float(getattr(config, "router_aux_loss_coef", None) or 0.0)
 
 
+def is_router(module: torch.nn.Module) -> bool:
+    """Some are linear layers by their class, but return their choices as well."""
+    return type(module).__name__.endswith("Router")
+
+
 def stacked_experts(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     """The weights that hold one matrix of all of a block's experts, by their names outside any adapter."""
     return {

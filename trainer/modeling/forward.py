@@ -156,7 +156,9 @@ class TrainingModule(torch.nn.Module):
             outputs, hidden = self._hidden_with_router_loss(inputs) if routed else self._hidden(inputs)
             predicting = hidden.flatten(0, 1).index_select(0, batch.positions)
             loss, statistics = self.head(predicting, batch.targets, weights, diagnostics, teacher)
-        router_loss = self.router_coefficient * outputs.aux_loss if routed else torch.zeros_like(loss)
+        # Llama 4 states a coefficient, and computes no such loss.
+        balancing = getattr(outputs, "aux_loss", None) if routed else None
+        router_loss = self.router_coefficient * balancing if torch.is_tensor(balancing) else torch.zeros_like(loss)
         return Output(loss, statistics, router_loss)
 
     def _hidden(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:

@@ -11,6 +11,7 @@ from tuneyard.trainer.modeling import attention
 from tuneyard.trainer.modeling.forward import ForwardPath
 from tuneyard.trainer.modeling.kernels import choose_kernel
 from tuneyard.trainer.modeling.probe import choose_path
+from tuneyard.trainer.modeling.towers import set_text_attention
 from tuneyard.trainer.ranks import Ranks
 
 _GPU_TOKEN_MULTIPLE = 128
@@ -40,7 +41,7 @@ def _install(model: PreTrainedModel, path: ForwardPath, spec: Spec, ranks: Ranks
     if path.packed:
         config = model.config.get_text_config()
         name, kernel = choose_kernel(spec.resources.attention, config, ranks.device, model.dtype, ranks.any)
-    model.set_attn_implementation(attention.register(name, kernel))
+    set_text_attention(model, attention.register(name, kernel))
     return replace(path, attention=name)
 
 

@@ -17,6 +17,7 @@ from tuneyard.trainer.modeling import attention
 from tuneyard.trainer.modeling.config import context_length, rope_settings, setting
 from tuneyard.trainer.modeling.forward import ForwardPath, blocks, body, logit_transform, model_inputs, weight_and_bias
 from tuneyard.trainer.modeling.kernels import relative_error
+from tuneyard.trainer.modeling.towers import set_text_attention
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +60,11 @@ def _rope_follows_length(model: PreTrainedModel, longest: int) -> bool:
 @contextmanager
 def using_attention(model: PreTrainedModel, implementation: str | None) -> Iterator[None]:
     previous = model.config._attn_implementation
-    model.set_attn_implementation(implementation or previous)
+    set_text_attention(model, implementation or previous)
     try:
         yield
     finally:
-        model.set_attn_implementation(previous)
+        set_text_attention(model, previous)
 
 
 def _first_faithful(model: PreTrainedModel, paths: list[ForwardPath], longest: int) -> ForwardPath:

@@ -8,6 +8,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 # By class, what lies among a language model's own layers and is passed over when there is only text.
 _PASSED_OVER = re.compile(r"CrossAttention\w*Layer$|MultimodalFeatureEmbedding$")
+# By name, what no gradient reaches: it only chooses, or it is for an encoder's or an image's states.
+_IDLE = re.compile(
+    r"\.(indexer|e_score_correction_bias|expert_bias|pooler|encoder_attn\w*|vision_moe|visual_projection|vqmodel)\b"
+)
 _LANGUAGE_MODEL = re.compile(r"\b(language|text)_model\.")
 
 
@@ -30,21 +34,34 @@ def _other_modalities(config: PreTrainedConfig) -> tuple[type, ...]:
     return tuple(type(each) for each in sections if isinstance(each, PreTrainedConfig) and type(each) is not type(text))
 
 
+def set_text_attention(model: PreTrainedModel, name: str) -> None:
+    """A tower keeps its own, as it may take no other."""
+    has_section = getattr(model.config, "text_config", None) is model.config.get_text_config()
+    model.set_attn_implementation({"": name, "text_config": name} if has_section else name)
+
+
 def freeze_other_modalities(model: PreTrainedModel) -> None:
     """Text never reaches them, but weight decay would, and their moments would take memory."""
     if model.config.get_text_config() is not model.config:
         model.requires_grad_(False)
         for part in (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()):
-            part.requires_grad_(True)
+            if part is not None:
+                part.requires_grad_(True)
     passed_over = [module for module in model.modules() if _PASSED_OVER.search(type(module).__name__)]
     for module in (*towers(model), *passed_over):
         module.requires_grad_(False)
+    for name, parameter in model.named_parameters() if _is_known(model) else ():
+        if _IDLE.search(name):
+            parameter.requires_grad_(False)
+
+
+def _is_known(model: PreTrainedModel) -> bool:
+    return type(model).__module__.startswith("transformers.models.")
 
 
 def _spare_modules(model: PreTrainedModel) -> list[torch.nn.Module]:
     # A model's own code may run its towers on a blank image.
-    is_known = type(model).__module__.startswith("transformers.models.")
-    return [module for tower in towers(model) for module in tower.modules()] if is_known else []
+    return [module for tower in towers(model) for module in tower.modules()] if _is_known(model) else []
 
 
 def spare_parameters(model: PreTrainedModel) -> set[torch.nn.Parameter]:
