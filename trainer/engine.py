@@ -14,7 +14,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
-from tuneyard.core.errors import Work
+from tuneyard.core.errors import ErrorCode, RunError, Work
 from tuneyard.core.spec import Training
 from tuneyard.core.watchdog import note_work
 from tuneyard.trainer.batching.micro_batch import MicroBatch
@@ -26,6 +26,10 @@ from tuneyard.trainer.modeling.forward import Output, TrainingModule, blocks
 from tuneyard.trainer.optimizers import MOMENTS, build_optimizer
 from tuneyard.trainer.ranks import Ranks
 from tuneyard.trainer.tuning.memory import Execution
+
+# A leaf's gradients are reduced by a backward hook. It fires too often on a block that runs twice, and never on one
+# that returns a list.
+_NO_LEAVES = ("dory", "hrm_text", "openai-gpt")
 
 
 class Shard(NamedTuple):
@@ -82,11 +86,9 @@ def _quantized_layers(model: PreTrainedModel) -> list[QuantizedLayer]:
 
 def _make_blocks_leaves(model: PreTrainedModel) -> None:
     """Have ZeRO-3 gather each block whole: its children may be compiled, skipped or read directly."""
-    inside = {module for block in blocks(model) for module in block.modules()}
-    # Evaluation reads an adapted layer's weights to merge them, also where it is in no block.
-    adapted = [module for module in model.modules() if isinstance(module, LoraLayer) and module not in inside]
-    for block in [*blocks(model), *_quantized_layers(model), *adapted]:
-        zero.set_z3_leaf_module(block, True)
+    leaves = [] if model.config.model_type in _NO_LEAVES else blocks(model)
+    for leaf in [*leaves, *_quantized_layers(model)]:
+        zero.set_z3_leaf_module(leaf, True)
     # A leaf is released when its input's gradient arrives, which is too early if the input has none.
     model.enable_input_require_grads()
 
@@ -100,9 +102,12 @@ def _partition(model: PreTrainedModel, config: dict[str, Any]) -> None:
     deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=dtype)
 
 
-def _gather_adapted_embeddings(model: PreTrainedModel) -> None:
-    """peft's wrapper for trainable token rows reads its children's parameters without calling them."""
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+def _gather_adapted_layers(model: PreTrainedModel) -> None:
+    """peft's wrapper for token rows reads its children's parameters without calling them. So does `as_exported`."""
+    in_leaves = {module for leaf in zero.get_z3_leaf_modules(model) for module in leaf.modules()}
+    # As leaves, they would return a view, which some models change in place.
+    adapted = [module for module in model.modules() if isinstance(module, LoraLayer) and module not in in_leaves]
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings(), *adapted):
         for child in layer.children():
             for parameter in child.parameters():
                 deepspeed.zero.register_external_parameter(layer, parameter)
@@ -130,7 +135,7 @@ class Engine:
                 _partition(built.model, config)
             self._engine, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)
         if self._is_partitioned:
-            _gather_adapted_embeddings(built.model)
+            _gather_adapted_layers(built.model)
         if ranks.count == 1 and isinstance(self._engine.optimizer, BF16_Optimizer):
             # It would copy the gradients out and back, to sum them with no others.
             self._engine.enable_backward_allreduce = False
@@ -169,6 +174,8 @@ class Engine:
     @doing(Work.OPTIMIZER_STEP)
     def step(self, rate: float) -> float:
         """Update the weights, and return the gradient's norm before clipping."""
+        if self._is_partitioned:
+            self._require_reduced_gradients()
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._engine.step()
@@ -176,6 +183,12 @@ class Engine:
         norm = float(self._engine.get_global_grad_norm())
         # DeepSpeed reports a norm that isn't finite as -1.
         return norm if norm >= 0 else math.nan
+
+    def _require_reduced_gradients(self) -> None:
+        """DeepSpeed would throw away a gradient that came after its block's hook, and go on."""
+        if late := [name for name, parameter in self._parameters.items() if parameter.grad is not None]:
+            message = f"ZeRO stage 3 misses this model's gradients, such as {late[0]}. Set resources.zero_stage to 2."
+            raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
 
     def shards(self) -> Iterator[Shard]:
         """Not collective. Over all ranks, they hold each value of each trained parameter once."""

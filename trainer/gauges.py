@@ -32,14 +32,16 @@ def _peak_operations_per_second(device: torch.device, dtype: torch.dtype) -> flo
     # On a CPU, one thread by its own clock: other work at this moment would lower the peak for the whole run.
     clock, threads = time.perf_counter if on_gpu else time.thread_time, torch.get_num_threads()
 
-    def seconds() -> float:
+    def seconds(other: torch.Tensor) -> float:
         began = clock()
-        (matrix @ matrix)[0, 0].item()
+        (matrix @ other)[0, 0].item()
         return clock() - began
 
     torch.set_num_threads(1)
     try:
-        return (1 if on_gpu else threads) * 2 * side**3 / min(seconds() for _ in range(8))
+        # A CPU without bf16 instructions is many times as fast in one layout as in the other.
+        best = min(seconds(other) for other in (matrix, matrix.T) for _ in range(4))
+        return (1 if on_gpu else threads) * 2 * side**3 / best
     finally:
         torch.set_num_threads(threads)
 

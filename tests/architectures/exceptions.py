@@ -47,7 +47,9 @@ EXCEPTIONS = {
     | {"vision_config": {"hidden_size": 64}},
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA),
     **{name: {"text_config": _GEMMA} for name in ("gemma4", "gemma4_unified")},
+    "inkling_mm_model": {"vision_config": {"n_layers": 6, "patch_size": 2}},  # Fewer layers need SciPy.
     "muse_spark": {"text_config": {"qk_scale_factor": 1.0}},  # Sharp attention magnifies rounding beyond the tolerance.
+    "hrm_text": {"num_layers_per_stack": 2, "num_hidden_layers": 16},
     "hunyuan_vl": {"text_config": _HEAD | _SECTIONS},
     "janus": {"vq_config": _SMALL_CODEC},
     "kolibri1_1": {
@@ -73,3 +75,6 @@ EXCEPTIONS = {
     "zamba2": dict.fromkeys(("attention_hidden_size", "attention_head_dim", "mamba_headdim", "hybrid_layer_ids"), ...),
     "zaya": {"num_experts_per_tok": 1},
 }
+
+# Where a class refuses its own defaults, what its config.json needs to be read at all.
+REQUIRED = {"gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}}}

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from safetensors import safe_open
 
+from tests.architectures.exceptions import REQUIRED
 from tests.architectures.shrinking import tiny_config
 from tests.support import training
 from tests.support.models import make_tokenizer, model_of
@@ -17,6 +18,7 @@ from tests.support.recipes import built_for, checked
 from tests.support.rows import merged, token_rows, write_jsonl
 from tuneyard.core import runs
 from tuneyard.core.errors import RunError
+from tuneyard.trainer.export.adapter_files import save_adapter
 
 _MOST_PARAMETERS = 30_000_000
 _ROWS = token_rows(6, longest=20)
@@ -69,7 +71,7 @@ def _make_base(model_type, folder):
         logits.sum().backward()
     except Exception as error:
         if not (folder / "config.json").exists():
-            (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+            (folder / "config.json").write_text(json.dumps({"model_type": model_type} | REQUIRED.get(model_type, {})))
             (folder / "model.safetensors").touch()
         frame = traceback.extract_tb(error.__traceback__)[-1:] + [
             each for each in traceback.extract_tb(error.__traceback__) if "transformers/models" in each.filename
@@ -82,7 +84,7 @@ def _make_base(model_type, folder):
 def _compare(run, spec, base):
     plain = load_plain(base)
     if "adapter" in spec:
-        built_for(spec, run.output).peft.save_pretrained(start := base.with_name("start"))
+        save_adapter(built_for(spec, run.output).peft, start := base.with_name("start"))
         plain = PeftModel.from_pretrained(plain, start, is_trainable=True)
     sum(target_logits(plain, row)[0].sum() for row in _ROWS).backward()
     for parameter in plain.parameters():  # Weight decay must not touch what text never reaches.

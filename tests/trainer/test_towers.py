@@ -37,8 +37,9 @@ def tensor_names(folder):
 @pytest.mark.parametrize(
     ("family", "resources"),
     [
-        *(("gemma4", PARTITIONED), ("mistral3", {}), ("qwen3_vl", {}), full("gemma3", PARTITIONED), full("gemma4", {})),
-        *(full(family, PARTITIONED) for family in ("qwen3_5", "mistral3", "qwen3_vl")),
+        *(("gemma4", PARTITIONED), ("mistral3", PARTITIONED), ("qwen3_vl", {})),
+        *(full(family, {}) for family in ("gemma4", "mistral3")),
+        *(full(family, PARTITIONED) for family in ("gemma3", "qwen3_5", "qwen3_vl")),
     ],
     ids=str,
 )

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 import xxhash
 from peft.tuners import lora
-from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -19,6 +18,7 @@ from tuneyard.core.spec import ModelOptions
 from tuneyard.models._layers import BasisLinear
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer
+from tuneyard.trainer.export.adapter_files import PREFIX, read_adapter
 from tuneyard.trainer.modeling.building import BuiltModel, Recipe, describe_keys, load_pretrained
 from tuneyard.trainer.modeling.experts import is_router
 from tuneyard.trainer.modeling.kernels import relative_error
@@ -76,10 +76,11 @@ def probe(model: PreTrainedModel) -> Probe:
 
 
 def check_adapter(folder: Path, built: BuiltModel) -> None:
-    saved = load_file(folder / "adapter_model.safetensors")
+    assert built.peft is not None
+    saved = read_adapter(built.peft, folder)
     for name, parameter in built.trainable().items():
         # peft files a tensor under its wrapper's prefix, and without the adapter's name.
-        stored = saved.get(f"base_model.model.{name.replace('.default', '')}")
+        stored = saved.get(PREFIX + name.replace(".default", ""))
         if stored is None or not torch.equal(stored, parameter):
             raise _failed(f"the adapter's {name} is missing or differs from the checkpoint")
 

@@ -18,14 +18,14 @@ _OWN_FILE = "model-mtp.safetensors"
 def copy_prediction_layers(model: PreTrainedModel, base: Path, folder: Path) -> None:
     """`folder` holds the saved `model`."""
     tensors: dict[str, torch.Tensor] = {}
+    files = _weight_map(folder)
     for name, file in _weight_map(base).items():
-        if _is_for_prediction(name, model):
+        if name not in files and _is_for_prediction(name, model):
             with safe_open(base / file, "pt") as stored:
                 tensors[name] = stored.get_tensor(name)
     if not tensors:
         return
     save_file(tensors, folder / _OWN_FILE, {"format": "pt"})
-    files = _weight_map(folder)
     if (folder / _SINGLE).exists():  # It would be read in place of the index.
         files = dict.fromkeys(files, (folder / _SINGLE).rename(folder / "model-00001-of-00001.safetensors").name)
     files |= dict.fromkeys(tensors, _OWN_FILE)

@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
@@ -24,6 +23,7 @@ from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.checkpoints.format import Checkpoint
 from tuneyard.trainer.compression.report import Size, weight_bytes
 from tuneyard.trainer.export import checking, end_marker
+from tuneyard.trainer.export.adapter_files import save_adapter
 from tuneyard.trainer.export.base_files import copy_base_files
 from tuneyard.trainer.export.merging import merge_layers, merges
 from tuneyard.trainer.export.model_card import ModelCard, Saved
@@ -89,7 +89,7 @@ def _save(
     built.compression.unwrap(model)
     tie_bases(model, False)
     if built.peft is not None:
-        _save_adapter(built.peft, folders[runs.ADAPTER])
+        save_adapter(built.peft, folders[runs.ADAPTER])
         checking.check_adapter(folders[runs.ADAPTER], built)
         merge_layers(model, planned)
         model = built.peft.merge_and_unload()
@@ -109,15 +109,6 @@ def _save(
     )
     is_as_saved = recipe.adapter is None and recipe.compression is None
     return checking.expect(model, trained, checkpoint if is_as_saved else None), saved
-
-
-def _save_adapter(peft: PeftModel, folder: Path) -> None:
-    config, model = peft.peft_config["default"], peft.get_base_model()
-    if auto_class(model.config) is not AutoModelForCausalLM:
-        config.task_type = None  # peft then records the base's class, for AutoPeftModel to load.
-    # New tokens' rows are among the adapter's weights. Whole embeddings would fit a base of only one size.
-    peft.save_pretrained(folder, save_embedding_layers=False)
-    model.generation_config.save_pretrained(folder)
 
 
 def release_memory() -> None:

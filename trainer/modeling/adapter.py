@@ -1,6 +1,7 @@
 """LoRA, through peft."""
 
 import logging
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int], *, nar
     layers = linear_layers(model)
     targets = choose_targets(model, options, narrow=narrow)
     token_layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    if type(head).__name__ == "DoryLMHead":  # peft would leave out its scaling of the logits.
+        token_layers = [] if head.weight is embeddings.weight else [embeddings]
     if token_ids:
         log.info("LoRA also trains the rows of %d tokens that the base model may not know.", len(token_ids))
     config = LoraConfig(
@@ -49,7 +52,7 @@ def add_lora(model: PreTrainedModel, options: Lora, token_ids: list[int], *, nar
         target_modules=targets.layers,
         target_parameters=targets.experts or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
-        trainable_token_indices={names[layer]: token_ids for layer in token_layers} if token_ids else None,
+        trainable_token_indices={names[layer]: token_ids for layer in token_layers if token_ids} or None,
     )
     with hiding("torchao", "bitsandbytes"):  # peft would take seconds to import them, for layers that are not here.
         peft = get_peft_model(model, config)
@@ -72,8 +75,10 @@ def row_is_untrained(model: PreTrainedModel, token: int) -> bool:
 
 
 def choose_targets(model: PreTrainedModel, options: Lora, *, narrow: bool = False) -> Targets:
-    read_directly = _read_directly(model, narrow=narrow)
-    layers = [name for name in linear_layers(model) if name not in read_directly]
+    left_out = _read_directly(model, narrow=narrow)
+    if not narrow:
+        left_out |= _unfit(model) | _within_routers(model)
+    layers = [name for name in linear_layers(model) if name not in left_out]
     stacks = {} if narrow else stacked_experts(model)
     experts = [name for name, stack in stacks.items() if stack.ndim == 3 and stack.requires_grad]
     if options.targets == "all":
@@ -105,13 +110,36 @@ def _read_directly(model: PreTrainedModel, *, narrow: bool = False) -> set[str]:
     }
 
 
+def _unfit(model: PreTrainedModel) -> set[str]:
+    """Layers that share a weight, into which one adapter alone could be merged, and those that peft gets wrong."""
+    head = model.get_output_embeddings()
+    layers = {
+        name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and each is not head
+    }
+    uses = Counter(layer.weight for layer in layers.values())
+    return {
+        name
+        for name, layer in layers.items()
+        # It takes a grouped layer for a plain one, and renames the other on loading to a layer that does not exist.
+        if uses[layer.weight] > 1
+        or type(layer).__name__.endswith("GroupedLinear")
+        or name.endswith("sconv.weight_proj")
+    }
+
+
+def _within_routers(model: PreTrainedModel) -> set[str]:
+    routers = [(path, module) for path, module in model.named_modules() if is_router(module)]
+    return {name for path, router in routers for name, _ in router.named_modules(prefix=path)}
+
+
 def adapted_experts(model: torch.nn.Module) -> list[ParamWrapper]:
     """One for each stack of experts that has an adapter."""
     return [module for module in model.modules() if isinstance(module, ParamWrapper)]
 
 
 def beyond_adapters(model: PreTrainedModel) -> list[str]:
-    """The experts and the mixers' projections that an adapted model has no adapter for."""
+    """The experts and the layers that an adapted model has no adapter for, as they can take none."""
     adapted = {wrapper.get_param() for wrapper in adapted_experts(model)}
     mixed = [name for name in _read_directly(model, narrow=True) if not hasattr(model.get_submodule(name), "lora_A")]
-    return sorted([*mixed, *(name for name, stack in stacked_experts(model).items() if stack not in adapted)])
+    unfit = [name for name in _unfit(model) if not name.endswith(".base_layer")]
+    return sorted([*mixed, *unfit, *(name for name, stack in stacked_experts(model).items() if stack not in adapted)])

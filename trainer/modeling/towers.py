@@ -74,6 +74,7 @@ def empty_towers(model: PreTrainedModel) -> None:
     for module in _spare_modules(model):
         for name in [name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]:
             delattr(module, name)
+        module.extra_repr = str  # type: ignore[method-assign]  # It reads them, and ZeRO-3 prints the model.
 
 
 def stored_name(name: str, stored: Container[str]) -> str:
