@@ -38,7 +38,7 @@ def read_adapter(peft: PeftModel, folder: Path) -> Tensors:
 
 
 def _converted(peft: PeftModel, tensors: Tensors) -> Tensors:
-    return convert_peft_adapter_state_dict_for_transformers(peft, peft.peft_config["default"], tensors)
+    return dict(convert_peft_adapter_state_dict_for_transformers(peft, peft.peft_config["default"], tensors))
 
 
 def _readable_name(peft: PeftModel, name: str, tensor: torch.Tensor) -> str:
