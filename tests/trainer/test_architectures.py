@@ -11,7 +11,7 @@ from tests.support.plain_loop import (
 )
 from tests.support.rows import write_jsonl
 from tests.support.training import tiny_spec, train
-from tuneyard.trainer.modeling import probe
+from tuneyard.trainer.modeling import probe, support
 from tuneyard.trainer.modeling.forward import ForwardPath
 
 FAST = "packed, plain attention kernel, chunked head"
@@ -69,10 +69,17 @@ def test_the_check_sees_attention_sinks_that_bf16_rounding_would_hide():
     assert probe.choose_path(model, pack=True, longest=100).attention is None
 
 
+def overlooking_its_configuration():
+    support._is_set_to_look_ahead = lambda config: False
+
+
 @pytest.mark.slow
-def test_a_model_that_looks_ahead_is_refused(models, data, out):
-    failure = train(tiny_spec(models("bert"), data), out, must_finish=False).failure
-    assert (failure.code, "not causal" in failure.message) == ("model_unsupported", True)
+@pytest.mark.parametrize(
+    ("before", "cause"), [(None, "lets a token see those after it"), (overlooking_its_configuration, "not causal")]
+)
+def test_a_model_that_looks_ahead_is_refused_by_its_configuration_or_by_a_trial(models, data, out, before, cause):
+    failure = train(tiny_spec(models("bert"), data), out, before=before, must_finish=False).failure
+    assert (failure.code, cause in failure.message) == ("model_unsupported", True)
 
 
 @pytest.mark.slow
