@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.gpu(rehearsable=True), pytest.mark.slow]
 GPUS = len(visible_gpus())
 
 
-def train_on_gpu(spec, tmp_path, out):
+def train_on_gpu(spec, tmp_path, out, warned=()):
     if not GPUS and os.environ["REHEARSE_GPU_TESTS"] != "compiled":
         spec = merged(spec, {"resources": {"compile": False}})
     (tmp_path / "spec.json").write_text(json.dumps(spec))
@@ -37,7 +37,7 @@ def train_on_gpu(spec, tmp_path, out):
     assert done.returncode == 0, done.stdout + done.stderr
     run = Run(out, None)
     # A run whose fast path fails goes on without it, and would follow the plain loop all the better.
-    assert not {each["code"] for each in json.loads(done.stdout)["warnings"]} - {"slow_network"}, run.log
+    assert {each["code"] for each in json.loads(done.stdout)["warnings"]} - {"slow_network"} == set(warned), run.log
     assert (" x cuda" in run.log) == bool(GPUS)
     is_compiled = spec.get("resources", {}).get("compile", bool(GPUS))
     assert set(re.findall("compiled blocks|not compiled", run.log)) == {
@@ -120,7 +120,7 @@ def test_a_gpu_run_generates_calibrates_and_distils(models, data, tmp_path, out,
     base = models("llama", head_dim=32)
     spec = tiny_spec(base, data, compression=compression, loss=DISTILL, training={"precision": precision})
     spec["data"]["from_teacher"] = {"max_new_tokens": 30}
-    run = train_on_gpu(spec, tmp_path, out)
+    run = train_on_gpu(spec, tmp_path, out, warned=["rows_cut"])  # A random teacher seldom ends an answer.
     written = read_jsonl(out / runs.TEACHER_DATA)
     history = plain_train(plain_start(spec, written, out), written, spec, teacher=load_plain(base))
     assert run.column("loss") == pytest.approx(history["loss"], rel=1e-2 if precision == "fp32" else 5e-2)
