@@ -19,7 +19,7 @@ from tuneyard.core.spec import Compression, Lora, ModelOptions
 from tuneyard.models._layers import tie_bases
 from tuneyard.trainer.compression import Method, compression_method
 from tuneyard.trainer.modeling.adapter import add_lora, linear_layers, row_is_untrained
-from tuneyard.trainer.modeling.config import auto_class, has_text_class, load_config
+from tuneyard.trainer.modeling.config import auto_class, has_text_class, is_dequantized, load_config
 from tuneyard.trainer.modeling.source import ModelSource
 from tuneyard.trainer.modeling.towers import freeze_other_modalities, spare_parameters
 from tuneyard.trainer.shelf import Shelf
@@ -107,6 +107,11 @@ def _load_as(
         ignore_mismatched_sizes=True,
         weights_only=True,
     )
+    if is_dequantized(config):
+        # transformers 5.17 widens MXFP4 to bf16 whatever was asked for, and would undo the widening on saving.
+        model._weight_conversions = None
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, dtype))
     keys = {
         "missing": set(report["missing_keys"]),
         "unexpected": set(report["unexpected_keys"]),
