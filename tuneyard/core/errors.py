@@ -28,6 +28,8 @@ class ErrorCode(StrEnum):
     TIME_LIMIT_REACHED = "time_limit_reached"
     HUB_UNREACHABLE = "hub_unreachable"
     STORAGE_UNREACHABLE = "storage_unreachable"
+    GRADER_UNREACHABLE = "grader_unreachable"
+    GRADER_FAILED = "grader_failed"
     KERNEL_FAILED = "kernel_failed"
     TRAINER_CRASHED = "trainer_crashed"
     STALLED = "stalled"
@@ -41,6 +43,7 @@ class ErrorCode(StrEnum):
             ErrorCode.DISK_FULL,
             ErrorCode.HUB_UNREACHABLE,
             ErrorCode.STORAGE_UNREACHABLE,
+            ErrorCode.GRADER_UNREACHABLE,
             ErrorCode.WORKER_FAULT,
         )
 
@@ -72,6 +75,7 @@ class Work(StrEnum):
     OPTIMIZER_STEP = "taking the optimizer step"
     EVALUATION = "evaluating"
     SAMPLING = "answering evaluation.prompts"
+    ANSWERING = "generating answers to grade"
     CHECKPOINT = "saving a checkpoint"
     EXPORT = "exporting"
 

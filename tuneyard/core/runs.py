@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from .endpoints import Endpoint
 from .errors import Failure, Work
 from .hardware import Machine
 from .redaction import Redactor
@@ -26,6 +27,8 @@ LOG = "train.log"
 ALL_LOGS = "train*.log"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+PREDICTIONS = "predictions.jsonl"
+GRADING_REPORT = "grading_report.json"
 DATA_REPORT = "data_report.json"
 RESOLVED_SPEC = "resolved_spec.json"
 COMPRESSION_REPORT = "compression_report.json"
@@ -106,6 +109,8 @@ class WarningCode(StrEnum):
     EXAMPLES_CHANGED = "examples_changed"
     WORK_REPEATED = "work_repeated"
     HELD_OUT_LOSS_ROSE = "held_out_loss_rose"
+    SCORE_FELL = "score_fell"
+    GRADING = "grading"
 
 
 class JobWarning(BaseModel):
@@ -137,6 +142,8 @@ class RunRequest(BaseModel):
     # The local path behind each file id, job or relative path in the spec. A model that is not here is a hub id.
     locations: dict[str, Path]
     cache: CacheSettings
+    # Those that the spec's graders name.
+    endpoints: dict[str, Endpoint] = {}
     device: Literal["cpu", "cuda"] = "cpu"
     # To prepare, each kind of machine that might train the job; to train, this one. Empty if none is known.
     machines: list[Machine] = []
@@ -212,6 +219,22 @@ class Scores(BaseModel):
     eval_tempered_loss: float | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
+class GraderScore(BaseModel):
+    """One grader's mean over the graded held-out examples. An interval is at 95% confidence."""
+
+    model: float | None = Field(description="The export's, or the evaluated model's. Null if every grade failed.")
+    count: int = Field(description="The examples in that mean.")
+    failed: int = Field(description="Those on which the grader failed. They are in no mean.")
+    interval: tuple[float, float] | None
+    base: float | None = Field(default=None, description="That of the model that the job started from.")
+    base_count: int = 0
+    base_failed: int = 0
+    base_interval: tuple[float, float] | None = None
+    gain_interval: tuple[float, float] | None = Field(
+        default=None, description="Of `model` less `base`, taken example by example."
+    )
+
+
 class Summary(BaseModel):
     """A finished run, as in `summary.json`."""
 
@@ -225,6 +248,7 @@ class Summary(BaseModel):
     initial_eval: Scores | None
     final_eval: Scores | None
     exported_eval: Scores | None
+    scores: dict[str, GraderScore] = Field(default={}, description="By the grader's name, in the spec's order.")
     examples: int = Field(description="Trained on, counted once per epoch; so are the tokens.")
     tokens: int
     supervised_tokens: int

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict, Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
 from .data import HubDataset
+from .graders import Grader
 from .model import Model, ModelOptions, as_options
 from .resources import Resources
 from .types import Name, Section, one_of
@@ -86,6 +87,11 @@ class BaseSpec(Section):
     @property
     def data_sources(self) -> dict[str, list[str | HubDataset]]:
         """All data that the job reads, by the key that names it."""
+        return {}
+
+    @property
+    def named_graders(self) -> dict[str, Grader]:
+        """Every grader that the spec spells out, by the key that names it."""
         return {}
 
     @property

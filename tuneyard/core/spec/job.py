@@ -1,12 +1,13 @@
 """The spec of a training job, and the checks that span its sections."""
 
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import model_validator
 
 from .base import BaseSpec, Stage
 from .compression import Calibration, Compression, Quantize
 from .data import BLOCK_LENGTH, Data, HubDataset, listed
+from .graders import AUTO_GRADERS, Grader
 from .methods import CrossEntropyLoss, Lora, Loss
 from .model import ModelOptions
 from .training import Checkpointing, Evaluation, Metric, Profile, Training
@@ -45,6 +46,8 @@ class Spec(BaseSpec):
         needs_eval = {
             "checkpoint.export": self.checkpoint.export == "best",
             "evaluation.early_stopping": self.evaluation.early_stopping is not None,
+            "evaluation.graders": bool(self.evaluation.named_graders),
+            "evaluation.metric": self.is_judged_by_grader,
             "evaluation.stride": self.evaluation.stride is not None,
             "evaluation.every_steps": self.evaluation.every_steps is not None and not self.evaluation.prompts,
         }
@@ -80,6 +83,18 @@ class Spec(BaseSpec):
         return self
 
     @model_validator(mode="after")
+    def _check_metric(self) -> Self:
+        graders, losses = self.evaluation.graders, get_args(Metric)
+        for key, grader in self.evaluation.named_graders.items():
+            if grader.label in ("auto", "score", *losses):
+                refuse("is a word that evaluation.metric has a meaning for; choose another", key=f"{key}.name")
+        scores = AUTO_GRADERS if graders == "auto" else [each.label for each in graders]
+        known = ("auto", *losses, *(["score", *scores] if scores else []))
+        if self.evaluation.metric not in known:
+            refuse(f"should be one of {', '.join(known)}", key="evaluation.metric")
+        return self
+
+    @model_validator(mode="after")
     def _check_rounding(self) -> Self:
         """Quantization, a 4-bit base and fp8 each round a weight, and a second rounding would undo the first."""
         is_four_bit = self.adapter is not None and self.adapter.base_bits is not None
@@ -98,9 +113,17 @@ class Spec(BaseSpec):
         return self
 
     @property
-    def metric(self) -> Metric:
-        """The held-out figure that the run is judged by. Lower is better."""
+    def metric(self) -> str:
+        """The held-out figure that the run is judged by."""
         return self.loss.metric if self.evaluation.metric == "auto" else self.evaluation.metric
+
+    @property
+    def is_judged_by_grader(self) -> bool:
+        return self.metric not in get_args(Metric)
+
+    @property
+    def named_graders(self) -> dict[str, Grader]:
+        return self.evaluation.named_graders
 
     @property
     def teacher_options(self) -> ModelOptions | None:

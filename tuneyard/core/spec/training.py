@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from .types import Auto, Count, Section, one_of
+from .graders import Grader, GraderName, Graders
+from .types import Auto, Count, Section, json_kind, one_of
 
 LION_BETAS = [0.9, 0.99]
 
@@ -61,7 +62,7 @@ class Checkpointing(Section):
     keep: Count = 2
     """How many of the newest checkpoints to keep. With `export: "best"`, the best one is kept too."""
     export: Literal["last", "best"] = "last"
-    """Which step to export. `best` is the trained step with the lowest `evaluation.metric`. It is saved when it is
+    """Which step to export. `best` is the trained step with the best `evaluation.metric`. It is saved when it is
     found, and needs evaluation data."""
 
 
@@ -89,10 +90,30 @@ class EarlyStopping(Section):
     patience: Count = 3
     """Stop after this many evaluations in a row without improvement."""
     min_delta: Annotated[float, Field(ge=0)] = 0
-    """The loss must fall by more than this to count as an improvement."""
+    """The metric must gain more than this to count as an improvement."""
 
 
-class Evaluation(Section):
+class Grading(Section):
+    graders: Annotated[
+        Annotated[Auto, Tag("<text>")] | Annotated[Graders, Tag("<list>")],
+        Discriminator(json_kind, custom_error_type="graders", custom_error_message='should be "auto" or a list'),
+    ] = "auto"
+    """What scores the model's answers to the held-out data. `auto` takes `exact_match` for short labels, `json` for
+    JSON, `tool_call` for calls, and none for free text. An empty list grades nothing."""
+    max_graded: Annotated[int, Field(ge=1, le=100_000)] = 200
+    """The most held-out examples to answer and grade, chosen by the seed."""
+    max_answer_tokens: Annotated[
+        Auto | Annotated[int, Field(ge=1, le=32_768)], one_of('"auto" or a whole number from 1 to 32768')
+    ] = "auto"
+    """The longest graded answer. `auto` is twice the longest expected one and 16 more, or 256 where none is given."""
+
+    @property
+    def named_graders(self) -> dict[str, Grader]:
+        graders = [] if self.graders == "auto" else self.graders
+        return {f"evaluation.graders.{number}": each for number, each in enumerate(graders)}
+
+
+class Evaluation(Grading):
     every_steps: Count | None = None
     """Evaluate every this many steps. Null evaluates after each epoch. The first and final model are always
     evaluated."""
@@ -103,8 +124,9 @@ class Evaluation(Section):
     """How the prompts are answered."""
     stride: Count | None = None
     """Score plain text in windows of `max_length` tokens that start this many tokens apart."""
-    metric: Literal[Auto, Metric] = "auto"
-    """The metric for the best checkpoint and early stopping. `auto` is `eval_loss` for cross-entropy,
-    `eval_tempered_loss` for GEM, `eval_objective` for distillation."""
+    metric: Annotated[Literal[Auto, Metric, "score"] | GraderName, one_of("a metric or a grader's name")] = "auto"
+    """The metric for the best checkpoint and early stopping: a loss, a grader's name, or `score` for the first grader.
+    With a grader, every evaluation is graded. `auto` is `eval_loss` for cross-entropy, `eval_tempered_loss` for GEM,
+    `eval_objective` for distillation."""
     early_stopping: EarlyStopping | None = None
-    """End the run once `metric` has stopped falling."""
+    """End the run once `metric` has stopped improving."""

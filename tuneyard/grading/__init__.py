@@ -1,0 +1,1 @@
+"""Scoring answers, for the trainer and the service alike. It needs no torch."""
