@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tuneyard.reading.records import IGNORE_INDEX
+
 from ..data.examples import Example
-from ..data.records import IGNORE_INDEX
 from .prefixes import share_prefixes
 
 # What an idle rank runs, at weight 0, so that it takes part in every collective. It has two targets, since the

@@ -11,6 +11,10 @@ import xxhash
 from pydantic import BaseModel
 
 from tuneyard.core.spec import Spec
+from tuneyard.reading.readers.formats import ReadOptions, read_file
+from tuneyard.reading.readers.plain_text import TextUnit
+from tuneyard.reading.records import Note, RunningText
+from tuneyard.reading.report import FileReport
 
 from ..runtime.limits import limiter
 from .encoding.parallel import map_batches
@@ -19,11 +23,8 @@ from .encoding.streams import Rows, SourcedRow, WindowCutter, write_blocks, writ
 from .errors import invalid
 from .examples import Examples, ExampleWriter, Indices, members
 from .mixing import choose_held_out, fair_shares, weighted, with_held_out
-from .readers.formats import ReadOptions, read_file
-from .readers.plain_text import TextUnit
-from .records import Note, RunningText
 from .report.counting import RowCounter
-from .report.counts import DataReport, FileReport, SourceReport, SplitReport
+from .report.counts import DataReport, SourceReport, SplitReport
 from .sources.files import DataFile, Split
 
 

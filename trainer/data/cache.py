@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tuneyard import reading
 from tuneyard.core.files import hidden_twin, publish_folder, remove_partials
 from tuneyard.core.inputs.cache_folders import hold, trim
 from tuneyard.core.launch.metering import Activity
@@ -25,7 +26,7 @@ _SIZES = "sizes.json"
 @cache
 def code_identity() -> str:
     """Changes with the code that prepares data, so that no one has to remember to raise a version number."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = [path for home in (__file__, reading.__file__) for path in sorted(Path(home).parent.rglob("*.py"))]
     return text_hash(*map(file_hash, sources), *map(version, ("transformers", "tokenizers", "jinja2")))
 
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .records import Ids
+from tuneyard.reading.records import Ids
+
 from .text_encoder import TextEncoder
 
 CHUNK_CHARACTERS = 1 << 16

@@ -5,10 +5,11 @@ from rich.console import Console
 from rich.text import Text
 
 from tuneyard.core.text import printable
+from tuneyard.reading.report import counted
 
 from .examples import Examples
 from .prepare import PreparedData
-from .report.counts import Preview, SplitReport, counted, describe_groups
+from .report.counts import Preview, SplitReport, describe_groups
 
 _BINS = 8
 _BAR_WIDTH = 36

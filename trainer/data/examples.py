@@ -10,8 +10,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from tuneyard.reading.records import IGNORE_INDEX, Ids, Tokens
+
 from ..runtime.limits import limiter
-from .records import IGNORE_INDEX, Ids, Tokens
 
 Indices = NDArray[np.int64]
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tuneyard.core.settings import PreparationLimits
 from tuneyard.core.spec import Spec
+from tuneyard.reading.readers.formats import ReadOptions, read_file
+from tuneyard.reading.readers.sizes import UnpackedSize, estimate_sizes
+from tuneyard.reading.report import FileReport
 
 from ..runtime.limits import limiter
 from .errors import invalid
-from .readers.formats import ReadOptions, read_file
-from .readers.sizes import UnpackedSize, estimate_sizes
-from .report.counts import FileReport
 from .sources.files import DataFile
 
 # Less data than this may unpack as far as this much, since a small file can compress very well.

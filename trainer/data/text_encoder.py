@@ -10,8 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from tuneyard.reading.records import Ids
+
 from ..runtime.hashing import file_hash, text_hash
-from .records import Ids
 
 ESCAPE = "\ufdd0"
 """A noncharacter. Inside the text of a special token it prevents the match, and is removed before tokenizing."""

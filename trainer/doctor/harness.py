@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from tuneyard.core.launch.doctor_checks import Finding, Verdict
 from tuneyard.core.spec import Spec
+from tuneyard.reading.records import IGNORE_INDEX
 
 from ..building.model import BuiltModel
 from ..compression.method import Method
 from ..data.examples import Example
-from ..data.records import IGNORE_INDEX
 from ..forward.install import install_paths
 from ..forward.kernels import relative_error
 from ..forward.path import ForwardPath

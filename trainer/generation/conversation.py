@@ -13,10 +13,10 @@ from transformers.utils import logging as transformers_logging
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ModelOptions
+from tuneyard.reading.records import BrokenRowError, Message
 
 from ..data.chat.dialect import Dialect
 from ..data.chat.templates import ChatTemplate
-from ..data.records import BrokenRowError, Message
 from ..data.tokenizer import prompt_ids
 from ..modeling.config import context_length
 from ..modeling.loading import describe_keys, load_pretrained

@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 
 from tuneyard.core import runs
 from tuneyard.core.files import hidden_twin, replacing, sync, write_atomically
+from tuneyard.reading.records import IGNORE_INDEX, Tokens
 
 from ..batching.steps import StepPlan
 from ..data.cache import code_identity
 from ..data.examples import Examples, ExampleWriter
-from ..data.records import IGNORE_INDEX, Tokens
 from ..data.report.counts import DataReport, RowGroup, SplitReport
 from ..data.report.previews import previews
 from ..modeling.config import attention_heads

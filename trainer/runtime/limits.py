@@ -13,6 +13,7 @@ import psutil
 from tuneyard.core.errors import RunError
 from tuneyard.core.launch.metering import Activity, RankStatus, held_bytes, over_memory
 from tuneyard.core.settings import PreparationLimits
+from tuneyard.reading import progress
 
 from .failures import shortage_behind
 
@@ -116,3 +117,4 @@ def _ran_out_of_memory(error: BaseException | None) -> bool:
 
 
 limiter = Limiter()
+progress.listeners.add(limiter.note_step)

@@ -16,12 +16,12 @@ from tests.support.rows import merged, write_jsonl
 from tests.support.training import tiny_spec, train
 from tests.trainer.compression.twins import assert_equals_plain_twin
 from tuneyard.core.spec.parsing import parse_spec
+from tuneyard.reading.records import Tokens
 from tuneyard.trainer.batching.bundles import repeated_share
 from tuneyard.trainer.batching.dealing import deal
 from tuneyard.trainer.batching.loader import Loader
 from tuneyard.trainer.batching.steps import StepPlan
 from tuneyard.trainer.data.examples import Examples, ExampleWriter
-from tuneyard.trainer.data.records import Tokens
 
 # As a thinking model's, it writes the last answer differently from those before it.
 REWRITING = TEMPLATE.replace("{{ m.content }}", "{{ 'Hm. ' if loop.last and m.role == 'assistant' }}{{ m.content }}")

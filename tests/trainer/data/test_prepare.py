@@ -14,9 +14,9 @@ import pytest
 from tests.trainer.data.samples import TRIMMING, everything, numbered_pairs, pair, reasons, texts
 from tuneyard.core.errors import ErrorCode
 from tuneyard.core.settings import CacheSettings, Settings
+from tuneyard.reading.records import Tokens
 from tuneyard.trainer.data.cache import cached_folder
 from tuneyard.trainer.data.examples import Examples, ExampleWriter
-from tuneyard.trainer.data.records import Tokens
 
 
 def test_examples_keep_file_order_across_batches_and_cores(bench):

@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from ..records import BrokenRowError, Chat, Message
+from tuneyard.reading.records import BrokenRowError, Chat, Message
+
 from .templates import USE_ANOTHER
 
 

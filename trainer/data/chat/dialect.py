@@ -1,6 +1,7 @@
 """The form in which a template wants its messages, inferred by rendering a probe in each."""
 
-from ..records import BrokenRowError, Chat, Message, Note
+from tuneyard.reading.records import BrokenRowError, Chat, Message, Note
+
 from .calls import one_call_a_turn, with_ids, with_text_arguments
 from .probes import ANSWER, ARGUMENTS, FUNCTIONS, QUESTION, RESULT, TOOLS, calling
 from .templates import USE_ANOTHER, ChatTemplate, Options, Tools

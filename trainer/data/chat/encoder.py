@@ -9,8 +9,8 @@ from typing import Any
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
+from tuneyard.reading.records import BrokenRowError, Chat, Ids, Note, Tokens, UnusableRowError, excerpt, require_unicode
 
-from ..records import BrokenRowError, Chat, Ids, Note, Tokens, UnusableRowError, excerpt, require_unicode
 from ..text_encoder import ESCAPE, TextEncoder, any_of
 from .joining import join_turns
 from .stops import known_stops

@@ -4,8 +4,8 @@ from transformers import PreTrainedTokenizerBase
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec.data import Data
+from tuneyard.reading.records import BrokenRowError, excerpt
 
-from ..records import BrokenRowError, excerpt
 from .dialect import Dialect
 from .encoder import unusable_template
 from .probes import ANSWER, QUESTION

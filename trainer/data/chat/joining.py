@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tuneyard.reading.records import IGNORE_INDEX, Ids, Tokens
+
 from ...runtime.limits import limiter
 from ..chunks import CHUNK_CHARACTERS
-from ..records import IGNORE_INDEX, Ids, Tokens
 from ..text_encoder import TextEncoder
 from .stops import Answer
 from .turns import Turn

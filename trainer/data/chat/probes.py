@@ -1,6 +1,6 @@
 """Small chats from which a template's format is inferred. Their texts are in no template, and pass any filter."""
 
-from ..records import Message
+from tuneyard.reading.records import Message
 
 QUESTION: Message = {"role": "user", "content": "Sample7question"}
 ANSWER: Message = {"role": "assistant", "content": "Sample7answer"}

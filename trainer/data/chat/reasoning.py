@@ -3,7 +3,8 @@
 import json
 import re
 
-from ..records import BrokenRowError, Message
+from tuneyard.reading.records import BrokenRowError, Message
+
 from .dialect import Dialect
 from .matching import between, shared_start
 from .probes import ANSWER, FUNCTIONS, QUESTION, REASONING, TOOLS, calling

@@ -1,6 +1,6 @@
 """Finding a message in what a template makes of it, by rendering it with a sentinel at its end."""
 
-from ..records import Message
+from tuneyard.reading.records import Message
 
 
 def sentinel(index: int) -> str:

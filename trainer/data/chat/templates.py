@@ -10,9 +10,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tuneyard.core.text import printable
+from tuneyard.reading.records import BrokenRowError, Message, excerpt
 
 from ...runtime.limits import limiter
-from ..records import BrokenRowError, Message, excerpt
 from ..text_encoder import leading_ids
 
 Tools = list[dict[str, Any]] | None

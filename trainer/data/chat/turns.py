@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..records import BrokenRowError, Chat, Message, Note
+from tuneyard.reading.records import BrokenRowError, Chat, Message, Note
+
 from .dialect import Dialect
 from .matching import shared_start
 from .probes import ANSWER, NEXT_QUESTION, QUESTION, RESULT, TOOLS, calling

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from tuneyard.core.spec import Spec
+from tuneyard.reading.records import IGNORE_INDEX, Chat, Ids, Tokens
 
 from ..chunks import Chunk
-from ..records import IGNORE_INDEX, Chat, Ids, Tokens
 from ..text_encoder import TextEncoder
 from .row_encoder import EncodedRow, RowEncoder
 

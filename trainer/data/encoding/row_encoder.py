@@ -7,11 +7,21 @@ from typing import Any
 import numpy as np
 
 from tuneyard.core.spec import BLOCK_LENGTH, Columns, Spec
+from tuneyard.reading.records import (
+    IGNORE_INDEX,
+    BrokenRowError,
+    Chat,
+    Ids,
+    Note,
+    Text,
+    Tokens,
+    UnusableRowError,
+    require_unicode,
+)
+from tuneyard.reading.rows.shapes import Shapes
 
 from ..chat.encoder import ChatEncoder, read_as_token
 from ..chunks import Chunk, cut_into_chunks, encode_chunks
-from ..records import IGNORE_INDEX, BrokenRowError, Chat, Ids, Note, Text, Tokens, UnusableRowError, require_unicode
-from ..rows.shapes import Shapes
 from ..text_encoder import TextEncoder
 
 _MAX_LENGTH = 2**24  # For a model that states no context.

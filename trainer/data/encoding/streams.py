@@ -5,11 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tuneyard.reading.records import (
+    IGNORE_INDEX,
+    BrokenRowError,
+    Ids,
+    Note,
+    Row,
+    RunningText,
+    Text,
+    Tokens,
+    UnusableRowError,
+)
+from tuneyard.reading.rows.shapes import Shapes
+
 from ..chunks import Chunk, cut_into_chunks, encode_chunks
 from ..examples import ExampleWriter
-from ..records import IGNORE_INDEX, BrokenRowError, Ids, Note, Row, RunningText, Text, Tokens, UnusableRowError
 from ..report.counting import RowCounter
-from ..rows.shapes import Shapes
 from .parallel import map_batches
 from .row_encoder import RowEncoder
 

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tuneyard.reading.records import IGNORED_COLUMN, Note
+from tuneyard.reading.report import FileReport
+
 from ...runtime.limits import limiter
 from ..examples import Examples
-from ..records import IGNORED_COLUMN, Note
-from .counts import FileReport, RowGroup, SplitReport
+from .counts import RowGroup, SplitReport
 
 _MAX_GROUPS = 1000
 _MAX_COLUMNS = 100

@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from tuneyard.core.text import printable
-
-Unit = Literal["line", "row"]
+from tuneyard.reading.report import FileReport, Unit, counted
 
 
 class RowGroup(BaseModel):
@@ -24,19 +23,6 @@ class RowGroup(BaseModel):
         shown = ", ".join(map(str, self.lines[:limit]))
         more = f" and {len(self.lines) - limit:,} more" if len(self.lines) > limit else ""
         return f"{self.source}, {self.unit}{'s' if len(self.lines) > 1 else ''} {shown}{more}: {self.message}"
-
-
-class FileReport(BaseModel):
-    source: str
-    format: str
-    encoding: str | None = None
-    unit: Unit = "line"
-    rows: int = 0
-    first_unused: int | None = None
-    """The first line past `max_examples`."""
-    ignored_columns: list[str] = []
-    """Those that were passed over as metadata, or under `*` in `columns.ignore`."""
-    warnings: list[str] = []
 
 
 class SourceReport(BaseModel):
@@ -148,10 +134,6 @@ class DataReport(SplitReport):
             if split is not None:
                 lines += [f"{title} data: {split.counts()}", *split.problems()]
         return [printable(line) for line in lines]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def describe_groups(title: str, groups: Sequence[RowGroup], limit: int = 5) -> list[str]:

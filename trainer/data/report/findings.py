@@ -6,9 +6,10 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.runs import JobWarning, WarningCode
 from tuneyard.core.spec import Spec
 from tuneyard.core.text import printable
+from tuneyard.reading.records import UNREAD_KEY, ZERO_WEIGHT
+from tuneyard.reading.report import counted
 
-from ..records import UNREAD_KEY, ZERO_WEIGHT
-from .counts import DataReport, RowGroup, SourceReport, SplitReport, counted, describe_groups
+from .counts import DataReport, RowGroup, SourceReport, SplitReport, describe_groups
 
 
 def _splits(report: DataReport) -> list[SplitReport]:

@@ -6,9 +6,11 @@ from itertools import groupby
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from tuneyard.reading.records import IGNORE_INDEX
+from tuneyard.reading.report import FileReport
+
 from ..examples import Example, Examples
-from ..records import IGNORE_INDEX
-from .counts import FileReport, Preview, PreviewSpan
+from .counts import Preview, PreviewSpan
 
 _EXAMPLES = 3
 _PIECES = 12

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 from tuneyard.core.spec import Data, HubDataset, Source
 from tuneyard.core.text import printable
+from tuneyard.reading.readers.arrays import ARRAY_NAMES
+from tuneyard.reading.readers.formats import format_suffix
+from tuneyard.reading.records import BadFileError
 
 from ...runtime.hashing import remembered_file_hash, text_hash
 from ..errors import invalid, not_found
-from ..readers.arrays import ARRAY_NAMES
-from ..readers.formats import format_suffix
-from ..records import BadFileError
 from . import hub
 from .folders import list_folder
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from tuneyard.core.text import printable
+from tuneyard.reading.readers.arrays import ARRAY_NAMES
+from tuneyard.reading.readers.formats import FORMAT_OF_SUFFIX, format_suffix
+from tuneyard.reading.report import counted
 
 from ..errors import invalid, not_found
-from ..readers.arrays import ARRAY_NAMES
-from ..readers.formats import FORMAT_OF_SUFFIX, format_suffix
-from ..report.counts import counted
 from .splits import SPLIT_WORDS, for_evaluation, for_training
 
 _ABOUT_THE_DATA = re.compile(

@@ -16,11 +16,11 @@ from pydantic import BaseModel
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import require_space, write_atomically
 from tuneyard.core.spec import HubDataset
+from tuneyard.reading.readers.formats import format_suffix
 
 from ...runtime.hashing import text_hash
 from ...runtime.hub import calling_hub
 from ..errors import invalid, not_found
-from ..readers.formats import format_suffix
 from .folders import in_natural_order, is_data_file, is_hidden
 from .splits import SPLIT_WORDS, splits_named
 

@@ -12,7 +12,7 @@ from tests.trainer.data import samples
 from tests.trainer.data.samples import assistant, chat, everything, pair, reasons, targets, texts, user
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
-from tuneyard.trainer.data.records import IGNORE_INDEX
+from tuneyard.reading.records import IGNORE_INDEX
 from tuneyard.trainer.data.tokenizer import load_tokenizer, prompt_ids
 
 TWO_TURNS = chat(user("Say hello"), assistant("Hello there"), user("Hello there"), assistant("Answer"))

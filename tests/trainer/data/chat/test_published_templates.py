@@ -19,9 +19,9 @@ from transformers.utils import chat_template_utils
 
 from tests.trainer.data.samples import assistant, user
 from tuneyard.core.spec import Spec
+from tuneyard.reading.records import IGNORE_INDEX, BrokenRowError, Chat
 from tuneyard.trainer.data.chat.encoder import ChatEncoder
 from tuneyard.trainer.data.chat.templates import FIXED_DATE
-from tuneyard.trainer.data.records import IGNORE_INDEX, BrokenRowError, Chat
 from tuneyard.trainer.data.text_encoder import text_encoder
 
 TEMPLATES = sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))

@@ -14,7 +14,7 @@ import pytest
 
 from tests.trainer.data.samples import WITH_TOOLS, assistant, chat, jsonl, numbered_pairs, pair, reasons, targets, user
 from tuneyard.core.errors import ErrorCode
-from tuneyard.trainer.data.readers.decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS
+from tuneyard.reading.readers.decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS
 
 ROWS = [pair("Café, or “tea”?", "007"), pair("Two\nlines; one cell", 'Say "NA"'), pair("NA", "1.50")]
 JSONL = jsonl(ROWS)

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from tests.trainer.data.samples import jsonl, numbered_pairs
 from tuneyard.core.spec import Columns
-from tuneyard.trainer.data.readers import json_rows
-from tuneyard.trainer.data.readers.formats import ReadOptions, read_file
-from tuneyard.trainer.data.records import BadFileError, Chat, Text, Tokens, UnusableRowError
-from tuneyard.trainer.data.report.counts import FileReport
-from tuneyard.trainer.data.rows.columns import USUAL_NAMES
-from tuneyard.trainer.data.rows.shapes import Shapes
+from tuneyard.reading.readers import json_rows
+from tuneyard.reading.readers.formats import ReadOptions, read_file
+from tuneyard.reading.records import BadFileError, Chat, Text, Tokens, UnusableRowError
+from tuneyard.reading.report import FileReport
+from tuneyard.reading.rows.columns import USUAL_NAMES
+from tuneyard.reading.rows.shapes import Shapes
 
 SHAPES = Shapes(Columns(), vocab_size=100)
 quick = settings(max_examples=80, derandomize=True, database=None, deadline=None)

@@ -8,8 +8,8 @@ import openpyxl
 import pytest
 
 from tests.trainer.data.samples import pair, reasons
-from tuneyard.trainer.data.readers import workbooks
-from tuneyard.trainer.data.readers.cell_formats import UnknownFormatError, shown
+from tuneyard.reading.readers import workbooks
+from tuneyard.reading.readers.cell_formats import UnknownFormatError, shown
 
 MOMENT = datetime.datetime(2024, 3, 7, 15, 4, 5)
 TABLE = [["prompt", "response"], ["Say hello", "Hello there"]]

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import TextIO
 
 from ..records import BadFileError, Row, RunningText
-from ..report.counts import FileReport
+from ..report import FileReport
 from . import arrays, arrow, json_rows, plain_text, tables, workbooks
 from .arrays import ARRAY_NAMES
 from .decoding import HEAD_CHARACTERS, is_binary, open_bytes, open_text, read_errors

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ..records import BadFileError, BrokenRowError, Row, Text, excerpt
-from ..report.counts import FileReport
+from ..report import FileReport
 from ..values import JSON_DECODER, TOO_DEEP, is_message, is_too_deep, parse_json, syntax_problem
 from .decoding import MAX_ROW_CHARACTERS, numbered_lines, too_long
 

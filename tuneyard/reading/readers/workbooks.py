@@ -14,7 +14,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from ..records import BadFileError, BrokenRowError, Row, excerpt
-from ..report.counts import FileReport, counted
+from ..report import FileReport, counted
 from .cell_formats import UnknownFormatError, shown
 from .decoding import ProgressFile
 from .tables import MAX_TITLE_LINES, HeaderTest, by_name, no_header

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
 from ..records import BadFileError, BrokenRowError, Row, excerpt
-from ..report.counts import FileReport, counted
+from ..report import FileReport, counted
 from ..values import ConflictingKeys
 from .decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, numbered_lines, too_long
 

@@ -14,7 +14,7 @@ from typing import IO, Any, TextIO, cast
 
 import webencodings
 
-from ...runtime.limits import limiter
+from ..progress import note_read
 from ..records import BadFileError
 
 MAX_ROW_CHARACTERS = 16 << 20
@@ -45,7 +45,7 @@ class ProgressFile(io.FileIO):
 
     def readinto(self, buffer: Any) -> int | None:
         count = super().readinto(buffer)
-        limiter.note_step()
+        note_read()
         if self.on_position:
             self.on_position(self.tell())
         return count
