@@ -26,7 +26,8 @@ _GUIDES = {
     "BasisSharing": "[Basis Sharing](compression.md#basis-sharing)",
     "Training": "[Choosing settings](choosing-settings.md)",
     "Checkpointing": "[Checkpoints](outputs.md#checkpoints)",
-    "Evaluation": "[Metrics](outputs.md#metrics)",
+    "Evaluation": "[Evaluating a model](evaluation.md)",
+    "EvaluateSpec": "[Evaluating without training](evaluation.md#evaluating-without-training)",
     "Resources": "[GPUs and memory](choosing-settings.md#gpus-and-memory) and [Scheduling](scheduling.md)",
     "Profile": "[Output files](outputs.md)",
 }
@@ -55,9 +56,15 @@ class _Place(NamedTuple):
 
 class _Reference:
     def __init__(self, spec: Schema) -> None:
-        self._spec, self._objects = spec, spec["$defs"]
+        self._objects = spec["$defs"]
+        training, *kinds = map(_object_name, _choices(spec))
+        self._spec = self._objects[training]
         self._places: dict[str, _Place] = {}
-        self._place_objects(spec, _Place())
+        self._place_objects(self._spec, _Place())
+        for name in kinds:
+            kind = self._objects[name]["properties"]["kind"]["const"]
+            self._places[name] = _Place(("kind",), kind)
+            self._place_objects(self._objects[name], _Place((), kind))
 
     def lines(self) -> Iterator[str]:
         yield from ("## The top level", "", *self._table(self._spec))
@@ -72,7 +79,7 @@ class _Reference:
     def _place_objects(self, section: Schema, parent: _Place) -> None:
         inherited = None if parent.type in _UNTYPED.values() else parent.type
         for key, field in section["properties"].items():
-            names = [name for name in map(_object_name, _choices(field)) if name]
+            names = [name for name in map(_object_name, _choices(field) + _typed_items(field)) if name]
             for name in (name for name in names if name not in self._places):
                 own_type = self._type(name) if len(names) > 1 else inherited
                 self._places[name] = _Place((*parent.path, key), own_type)
@@ -84,6 +91,12 @@ class _Reference:
     def _table(self, section: Schema) -> Iterator[str]:
         yield from ("| Key | Accepts | Default | Meaning |", "|---|---|---|---|")
         for key, field in section["properties"].items():
+            if (
+                section is not self._spec
+                and "kind" in section["properties"]
+                and field == self._spec["properties"].get(key)
+            ):
+                continue
             if key == "type":
                 yield f"| `type` | `{field['const']}` | | |"
                 continue
@@ -100,6 +113,8 @@ class _Reference:
             return [f"`{value}`" for value in choice.get("enum") or [choice["const"]]]
         if choice["type"] in ("integer", "number"):
             return [_number(choice)]
+        if members := [each for item in _typed_items(choice) for each in self._takes(item)]:
+            return [f"list of {_either(members)}"]
         plain = {"string": ["text"], "boolean": ["true", "false"], "array": ["list"], "object": ["any object"]}
         return plain.get(choice["type"], [choice["type"]])
 
@@ -107,6 +122,12 @@ class _Reference:
 def _choices(field: Schema) -> list[Schema]:
     members = field.get("anyOf") or field.get("oneOf")
     return [choice for member in members for choice in _choices(member)] if members else [field]
+
+
+def _typed_items(field: Schema) -> list[Schema]:
+    """The members of a list whose entries each have a `type`."""
+    items = [item for choice in _choices(field) if "items" in choice for item in _choices(choice["items"])]
+    return [item for item in items if item.get("required") == ["type"]]
 
 
 def _object_name(choice: Schema) -> str:

@@ -1,11 +1,14 @@
 """What the loop remembers beside the weights. The data position and the learning rate follow from `step`."""
 
-from operator import attrgetter
-
 from pydantic import BaseModel
 
 from tuneyard.core.runs import Scores
 from tuneyard.core.spec import Spec
+
+
+def shortfall(scores: Scores, spec: Spec) -> float:
+    """The figure that the run is judged by, turned so that lower is better."""
+    return -scores.graded[spec.metric] if spec.is_judged_by_grader else float(getattr(scores, spec.metric))
 
 
 class TrainingState(BaseModel):
@@ -34,16 +37,18 @@ class TrainingState(BaseModel):
         self.train_seconds += seconds
 
     def record_evaluation(self, scores: Scores, spec: Spec) -> None:
-        early_stopping, loss = spec.evaluation.early_stopping, attrgetter(spec.metric)
+        early_stopping = spec.evaluation.early_stopping
         self.last_eval = scores
         if scores.step == 0:
             # The untrained model is a baseline, never a candidate for the export.
             self.initial_eval = scores
             return
-        if self.best_eval is None or loss(scores) < loss(self.best_eval):
+        loss, best = shortfall(scores, spec), self.best_eval
+        # Graded scores often tie.
+        if best is None or (loss, scores.eval_objective) < (shortfall(best, spec), best.eval_objective):
             self.best_eval = scores
-        if self.loss_to_beat is None or loss(scores) < self.loss_to_beat:
-            self.loss_to_beat = loss(scores) - (early_stopping.min_delta if early_stopping else 0)
+        if self.loss_to_beat is None or loss < self.loss_to_beat:
+            self.loss_to_beat = loss - (early_stopping.min_delta if early_stopping else 0)
             self.evaluations_without_gain = 0
         else:
             self.evaluations_without_gain += 1

@@ -21,10 +21,12 @@ class Measurement(Size):
     eval_loss: float
     eval_perplexity: float
     eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    scores: dict[str, float] = {}
+    """Each grader's mean."""
 
     @classmethod
     def of(cls, size: Size, scores: Scores) -> Self:
-        return cls(**size.model_dump(), **scores.model_dump(include=set(cls.model_fields)))
+        return cls(**size.model_dump(), **scores.model_dump(include=set(cls.model_fields)), scores=scores.graded)
 
 
 class CompressionReport(BaseModel):
@@ -42,11 +44,14 @@ class CompressionReport(BaseModel):
 
     def table(self) -> list[str]:
         """In Markdown, which reads as well in a log."""
-        lines = ["| Model | Parameters | Bytes on disk | Loss | Perplexity |", "|---|---|---|---|---|"]
+        names = list(self.trained.scores)
+        headings = ["Model", "Parameters", "Bytes on disk", "Loss", "Perplexity", *(f"`{name}`" for name in names)]
+        lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
         stages = {"Original": self.original, "Compressed": self.compressed, "Trained": self.trained}
         for title, stage in list(stages.items())[: 3 if self.exported_step else 2]:
             size = f"{stage.parameters:,} | {stage.bytes:,}"
-            lines.append(f"| {title} | {size} | {stage.eval_loss:.4f} | {stage.eval_perplexity:.3f} |")
+            graded = "".join(f" {stage.scores[name]:.3f} |" if name in stage.scores else " |" for name in names)
+            lines.append(f"| {title} | {size} | {stage.eval_loss:.4f} | {stage.eval_perplexity:.3f} |{graded}")
         return lines
 
     def grave_loss(self) -> str | None:

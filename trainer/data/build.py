@@ -97,7 +97,7 @@ class Builder:
             eval_counter, eval_report = own.counter, own.counter.rows_report()
             held_out = self._mix("eval", folder, own, np.arange(len(own.unit_starts)), eval_report)
         elif data.eval_fraction and len(kept) > 1:
-            units = choose_held_out(len(kept), data.eval_fraction, data.max_examples, self._spec.training.seed)
+            units = choose_held_out(len(kept), data.eval_fraction, data.max_examples, self._spec.split_seed)
             report.held_out = eval_report.rows = len(units)
             kept, chosen = np.delete(kept, units), written.of(units)
             held_out = written.examples.subset(chosen)
@@ -138,10 +138,11 @@ class Builder:
     def _mix(self, split: Split, folder: Path, written: _Written, units: Indices, report: SplitReport) -> Examples:
         """An epoch's examples: the `units`, each as often as its source's weight says."""
         examples, taken = written.examples, []
+        seed = self._spec.training.seed if split == "train" else self._spec.split_seed
         files = examples.column("file")[written.unit_starts[units]]
         for numbers in self._by_source(split):
             weight, own = self._files[numbers[0]].source.weight, units[np.isin(files, numbers)]
-            repeated = weighted(own, weight, [self._spec.training.seed, numbers[0]])
+            repeated = weighted(own, weight, [seed, numbers[0]])
             report.left_out_by_weight += max(0, len(own) - len(repeated))
             taken.append(rows := written.of(repeated))
             sums = {"tokens": examples.lengths[rows].sum(), "supervised_tokens": examples.target_counts[rows].sum()}
@@ -155,6 +156,9 @@ class Builder:
         source, unit = file.source, text_unit or self._text_unit
         is_header = self._encoders[file.split].shapes(source.columns).is_header
         return ReadOptions(self._spec.data.format, source.encoding, unit, self._blocks, is_header, source.sheet)
+
+    def read_again(self, split: Split) -> Rows:
+        return self._rows(self._numbers(split), RowCounter(), self._text_unit)
 
     def _rows(self, numbers: Sequence[int], counter: RowCounter, text_unit: TextUnit) -> Rows:
         for number in numbers:

@@ -42,6 +42,10 @@ def members(starts: Indices, count: int, chosen: Indices) -> Indices:
     return items
 
 
+def digest_of(example: Tokens) -> int:
+    return xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
+
+
 class ExampleWriter:
     def __init__(self, path: Path, batch_tokens: int = 1 << 21) -> None:
         self.count = 0
@@ -66,9 +70,8 @@ class ExampleWriter:
         """With `continues`, it joins the group of the example before."""
         length = len(example.input_ids)
         targets = int(np.count_nonzero(example.labels != IGNORE_INDEX))
-        digest = xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
         self._examples.append(example)
-        self._metadata.append((length, targets, max(length, full_length), file, line, digest, continues))
+        self._metadata.append((length, targets, max(length, full_length), file, line, digest_of(example), continues))
         self.count += 1
         self._tokens += length
         if self._tokens >= self._batch_tokens or len(self._examples) >= _BATCH_EXAMPLES:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -17,11 +17,13 @@ from ..runtime.hashing import text_hash
 from ..runtime.limits import limiter
 from .build import Builder, CacheManifest, open_examples
 from .cache import cached_folder, code_identity, keep_for
+from .chat.answers import AnswerFormat
 from .chat.templates import default_template
 from .encoding.parallel import max_threads
 from .encoding.prompts import PromptEncoder
 from .encoding.row_encoder import RowEncoder
 from .examples import Examples
+from .questions import Questions, QuestionWriter, choose_rows
 from .report.counts import DataReport
 from .report.findings import fatal_error, for_user, has_chats, job_warnings
 from .report.previews import previews
@@ -50,6 +52,9 @@ class PreparedData:
     """The end markers that are trained."""
     template_token_ids: tuple[int, ...]
     """The added tokens that the chat template inserts."""
+    questions: Questions | None = None
+    """Those to grade, unless the spec wants none or the data has no prompts."""
+    file_names: list[str] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[JobWarning]:
@@ -70,15 +75,18 @@ def prepare_data(
     limits: PreparationLimits | None = None,
     on_progress: Callable[[int, int | None], None],
     on_report: Callable[[DataReport], None],
+    grades: Split = "eval",
+    as_prompts: bool = False,
 ) -> PreparedData:
     """Read, check and tokenize the spec's data. Several processes may do so at once on one cache.
 
     `locations` gives the local path of each of `spec.data_files`, and `pinned_encodings` a file's encoding by its
     name, where the spec has none. `on_progress` gets bytes read and their total.
     `on_report` is also called before raising for broken rows or missing targets. If there are chats and the tokenizer
-    has no template, it gets the default one.
+    has no template, it gets the default one. `grades` is the set that the questions come from, and `as_prompts` takes
+    rows without their answers.
     """
-    encoder = RowEncoder(spec, text_encoder(tokenizer), context, vocab_size)
+    encoder = (PromptEncoder if as_prompts else RowEncoder)(spec, text_encoder(tokenizer), context, vocab_size)
     if (spec.evaluation.stride or 0) > (window := encoder.part_length):
         raise RunError(
             ErrorCode.INVALID_SPEC,
@@ -102,21 +110,46 @@ def prepare_data(
             raise error
         return report
 
-    def fill(folder: Path) -> None:
+    def download() -> None:
         if any(file.remote for file in sources.files):
             with limiter.doing(Activity.UNLIMITED):  # The hub's client sizes its own buffers.
                 sources.download(math.inf if limits is None else limits.unpacked_bytes)
+
+    def require_unchanged() -> None:
+        if identity() != content:
+            raise RunError(ErrorCode.DATA_INVALID, "The data changed while it was read. Try again once it is complete.")
+
+    def fill(folder: Path) -> None:
+        download()
         threads = cache.cores if limits is None else min(cache.cores, max_threads(limits.memory_mib))
         builder = Builder(spec, encoders, sources.files, threads, on_progress)
         if limits is not None:
             SizeLimits(spec, limits).check(sources.files, builder.read_options)
         manifest = builder.build(folder)
-        if identity() != content:
-            raise RunError(ErrorCode.DATA_INVALID, "The data changed while it was read. Try again once it is complete.")
+        require_unchanged()
         checked_report(manifest)
         (folder / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
-    with cached_folder(cache, _key(spec, encoder, vocab_size, content), fill) as folder:
+    def questions_of(examples: Examples, split: Split, most: int | None) -> Questions:
+        """`split` has the files that the examples came from."""
+        graders = spec.evaluation.graders
+        prefers_calls = graders == "auto" or any(each.type == "tool_call" for each in graders)
+        answers = AnswerFormat.of(encoder.chats.turns) if has_chats(report) else AnswerFormat()
+        wanted, available = choose_rows(examples, most, spec.split_seed)
+
+        def write(folder: Path) -> None:
+            download()
+            rows = Builder(spec, encoders, sources.files, 1, on_progress).read_again(split)
+            QuestionWriter(encoders[split], answers, prefers_calls=prefers_calls).write(rows, wanted, folder)
+            require_unchanged()
+
+        with cached_folder(cache, text_hash(key, repr((sorted(wanted), prefers_calls))), write) as folder:
+            questions = Questions(folder, available, answers)
+            keep_for(questions, folder)
+        return questions
+
+    key = _key(spec, encoder, vocab_size, content)
+    with cached_folder(cache, key, fill) as folder:
         manifest = CacheManifest.model_validate_json((folder / _MANIFEST).read_bytes())
         train, held_out = open_examples(folder, "train"), open_examples(folder, "eval")
         for examples in filter(None, (train, held_out)):
@@ -128,6 +161,11 @@ def prepare_data(
         tokenizer.chat_template = default_template(tokenizer)
     report.previews = previews(train, report.files, tokenizer)
     on_report(report)
+    questions, graded = None, train if grades == "train" else held_out
+    origin: Split = "train" if spec.data.eval is None else "eval"
+    shapes = (report.eval if origin == "eval" and report.eval else report).shapes
+    if graded is not None and spec.evaluation.graders and (as_prompts or shapes.keys() - {"text"}):
+        questions = questions_of(graded, origin, spec.evaluation.max_graded)
     return PreparedData(
         train=train,
         eval=held_out,
@@ -139,6 +177,8 @@ def prepare_data(
         is_chat=bool(report.shapes.get("chat")),
         end_token_ids=tuple(manifest.end_token_ids),
         template_token_ids=tuple(manifest.template_token_ids),
+        questions=questions,
+        file_names=[file.name for file in sources.files],
     )
 
 
@@ -150,7 +190,10 @@ def _key(spec: Spec, encoder: RowEncoder, vocab_size: int, content: str) -> str:
         encoder.max_length,
         vocab_size,
         spec.evaluation.stride,
-        spec.training.seed if spec.data.eval_fraction or any(each.weight % 1 for each in sources) else None,
+        spec.split_seed if spec.data.eval_fraction else None,
+        spec.training.seed if any(each.weight % 1 for each in sources) else None,
+        spec.graded_columns,
+        encoder.needs_response,
         spec.model_options.special_tokens,
         encoder.encoder.leading_ids.tolist(),
         sorted((name, str(token)) for name, token in encoder.encoder.tokenizer.special_tokens_map.items()),

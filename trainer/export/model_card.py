@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +13,13 @@ from huggingface_hub import metadata_load
 from pydantic import BaseModel
 
 from tuneyard.core.inputs.model_folders import MODEL_CARD
+from tuneyard.core.runs import GraderScore
 from tuneyard.core.spec import Lora, Spec
 
 from ..checkpoints.state import TrainingState
 from ..compression import compression_method
 from ..compression.report import Assessment, Size
+from ..grading.results import score_table
 from ..modeling.source import ModelSource
 from ..preparation.resolved import ResolvedSpec
 from .handover import scores_at
@@ -44,6 +46,7 @@ class ModelCard:
     state: TrainingState
     step: int
     assessment: Assessment | None = None
+    graded: Mapping[str, GraderScore] = field(default_factory=dict)
 
     def text(self, saved: Saved, base: Path, *, for_adapter: bool) -> str:
         spec = self.resolved.spec
@@ -95,7 +98,8 @@ class ModelCard:
             for title, each in rows.items()
             if each is not None
         ]
-        return [opening, "\n".join(table)]
+        graded = ["Its answers to held-out examples, with 95% intervals:", "\n".join(score_table(self.graded))]
+        return [opening, *(graded if self.graded else []), "\n".join(table)]
 
     def _compression(self, size: Size) -> list[str]:
         if self.assessment is None:

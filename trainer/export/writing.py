@@ -157,19 +157,19 @@ def export_starting_checkpoints(request: RunRequest) -> None:
             weights_folder(resolve_source(options, folder, request.cache.folder, None), options, request.cache.folder)
 
 
-def weights_folder(source: ModelSource, options: ModelOptions, cache: Path) -> Path:
+def weights_folder(source: ModelSource, options: ModelOptions, cache: Path, *, to_train: bool = True) -> Path:
     """A folder that transformers can load. A checkpoint is exported into the cache to become one."""
     if source.folder is not None and content_hash(source, cache) != source.content_hash:
         message = f"The base model {source.name} has changed or is gone since the run began. Put it back as it was."
         raise RunError(ErrorCode.MODEL_NOT_FOUND, message)
     if source.folder is None or not source.is_checkpoint:
         return download_weights(source)
-    exported = cache / "models" / str(source.content_hash)
+    exported = cache / "models" / f"{source.content_hash}{'' if to_train else '-as-exported'}"
     atexit.register(hold(exported).close)  # A run loads it more than once.
     remove_unheld(exported.parent, KEPT_UNUSED_SECONDS)
     with FileLock(exported / ".lock"):
         if not (exported / runs.MODEL).exists():
             export_checkpoint(
-                source.folder, exported, cache, trust_remote_code=options.trust_remote_code, to_train=True
+                source.folder, exported, cache, trust_remote_code=options.trust_remote_code, to_train=to_train
             )
     return exported / runs.MODEL

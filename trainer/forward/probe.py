@@ -38,17 +38,17 @@ _PATHS = [
 def choose_path(model: PreTrainedModel, *, pack: bool, longest: int, share: bool = False) -> ForwardPath:
     """`longest` is the longest example. The check runs on the host, before the model is partitioned."""
     paths = [path for path in _PATHS if (pack or not path.packed) and (share or not path.shares_prefixes)]
-    path = paths[0] if _is_proven(model) else _first_faithful(model, paths, longest)
+    path = paths[0] if is_proven(model) else _first_faithful(model, paths, longest)
     return replace(path, one_example_per_micro_batch=_rope_follows_length(model, longest))
 
 
-def _is_proven(model: PreTrainedModel) -> bool:
+def is_proven(model: PreTrainedModel) -> bool:
     return model.config.model_type in _PROVEN and type(model).__module__.startswith("transformers.models.")
 
 
 def can_trim_last_block(model: PreTrainedModel) -> bool:
     """In these families no token's MLP sees another's, and none follows the last block's."""
-    return _is_proven(model) and hasattr(blocks(model)[-1], "mlp")
+    return is_proven(model) and hasattr(blocks(model)[-1], "mlp")
 
 
 def _rope_follows_length(model: PreTrainedModel, longest: int) -> bool:

@@ -1,13 +1,10 @@
 """Talking to an exported model, as whoever takes it away will: with its own template and generation settings."""
 
-import io
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoTokenizer, TextStreamer
 from transformers.utils import logging as transformers_logging
 
@@ -19,7 +16,7 @@ from ..data.chat.dialect import Dialect
 from ..data.chat.templates import ChatTemplate
 from ..data.tokenizer import prompt_ids
 from ..modeling.config import context_length
-from ..modeling.loading import describe_keys, load_pretrained
+from ..modeling.loading import load_for_inference
 from .decoding import ModelSettings, Request
 from .generator import Generator
 
@@ -88,23 +85,9 @@ class Conversation:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-@torch.no_grad()
 def _load(folder: Path, trust_remote_code: bool) -> Any:
-    options = ModelOptions(name=str(folder), trust_remote_code=trust_remote_code)
     has_gpu = torch.cuda.is_available()
-    with redirect_stderr(io.StringIO()):  # compressed-tensors' progress bars have no switch.
-        try:
-            # Most CPUs are slow in 16 bits.
-            dtype = torch.bfloat16 if has_gpu and torch.cuda.is_bf16_supported() else torch.float32
-            model, keys = load_pretrained(folder, options, dtype, may_be_quantized=True)
-        except SafetensorError as error:
-            raise RunError(
-                ErrorCode.MODEL_UNSUPPORTED, f"The weights in {folder} are damaged. Fetch them again."
-            ) from error
-        keys.pop("unexpected", None)
-        if keys:
-            raise RunError(ErrorCode.MODEL_UNSUPPORTED, f"{folder} has {describe_keys(keys)}. Fetch it again.")
-        model.to("cuda" if has_gpu else "cpu").eval()
-        # A packed model unpacks its weights on its first forward pass.
-        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device))
-    return model
+    # Most CPUs are slow in 16 bits.
+    dtype = torch.bfloat16 if has_gpu and torch.cuda.is_bf16_supported() else torch.float32
+    options = ModelOptions(name=str(folder), trust_remote_code=trust_remote_code)
+    return load_for_inference(folder, options, dtype).to("cuda" if has_gpu else "cpu")

@@ -12,6 +12,12 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..modeling.loading import stop_token_ids
 
+_IDLE_WHEN_GREEDY = frozenset(
+    {"bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"}
+    | {"max_length", "max_new_tokens", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"}
+    | {"transformers_version", "_from_model_config"}
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -28,7 +34,30 @@ class SeededDraws:
     temperature: float
     top_p: float
     vocabulary: int  # Logits past this pad the head, and are no tokens.
+    repetition_penalty: float = 1
     is_batched: ClassVar[bool] = True
+
+    def draws(self, requests: Sequence[Request]) -> Tensor:
+        """`[steps, requests]`."""
+        steps = max(each.max_new_tokens for each in requests)
+        rows = [np.random.RandomState(each.seed).random_sample(each.drawn + steps)[each.drawn :] for each in requests]
+        return torch.from_numpy(np.stack(rows, axis=1))
+
+    def seen(self, requests: Sequence[Request], device: torch.device) -> Tensor:
+        """For each request, which tokens the penalty applies to. Without a penalty it has no columns."""
+        seen = torch.zeros(len(requests), 0 if self.repetition_penalty == 1 else self.vocabulary, dtype=torch.bool)
+        for row, request in enumerate(requests if seen.numel() else ()):
+            seen[row, request.prompt] = True
+        return seen.to(device)
+
+    def choose(self, logits: Tensor, draws: Tensor, seen: Tensor) -> Tensor:
+        """Each row's next token, which is then noted as `seen`."""
+        logits, penalty = logits[:, : self.vocabulary].float(), self.repetition_penalty
+        if penalty == 1:
+            return self.pick(logits, draws)
+        tokens = self.pick(logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty)), draws)
+        seen.scatter_(1, tokens[:, None], True)
+        return tokens
 
     def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
         """For each row, the token at which the cumulative probability passes its draw from [0, 1)."""
@@ -44,12 +73,10 @@ class SeededDraws:
 
     @contextmanager
     def arguments(self, model: PreTrainedModel, requests: Sequence[Request]) -> Iterator[dict[str, Any]]:
-        steps = max(each.max_new_tokens for each in requests)
-        rows = [np.random.RandomState(each.seed).random_sample(each.drawn + steps)[each.drawn :] for each in requests]
-        draws = iter(torch.from_numpy(np.stack(rows, axis=1)).to(model.device))
+        draws, seen = iter(self.draws(requests).to(model.device)), self.seen(requests, model.device)
 
         def leave_only_the_drawn(_input_ids: Tensor, scores: Tensor) -> Tensor:
-            tokens = self.pick(scores[:, : self.vocabulary], next(draws))
+            tokens = self.choose(scores, next(draws), seen)
             return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
         # The model's own penalties and cut-offs would change its distribution.
@@ -74,3 +101,11 @@ class ModelSettings:
         if self.seed is not None:
             torch.manual_seed(self.seed)
         yield dict(self.changes)
+
+
+def likeliest(model: PreTrainedModel) -> SeededDraws | ModelSettings:
+    """What `generate(do_sample=False)` chooses, under the model's own generation settings."""
+    settings = model.generation_config
+    if settings.to_diff_dict().keys() - _IDLE_WHEN_GREEDY - {"repetition_penalty"} or not stop_token_ids(settings):
+        return ModelSettings({"do_sample": False})
+    return SeededDraws(0, 1, model.config.get_text_config().vocab_size, settings.repetition_penalty or 1)

@@ -1,7 +1,8 @@
-"""The one way to generate: for samples, the teacher's data and chat.
+"""The one way to generate: for samples, the teacher's data, grading and chat.
 
-It calls `generate`. transformers' continuous batching has one seed for all requests, so an answer would depend on its
-batch. It also runs the model in a thread of its own, where ZeRO-3's ranks could not keep in step.
+It calls `generate`, or takes its own fast path. transformers' continuous batching has one seed for all requests, so an
+answer would depend on its batch. It also runs the model in a thread of its own, where ZeRO-3's ranks could not keep in
+step.
 """
 
 import logging
@@ -9,19 +10,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..modeling.config import context_length
+from ..forward.probe import using_attention
+from ..modeling.config import attention_heads, context_length
 from ..modeling.loading import stop_token_ids
 from ..runtime.failures import shortage_behind
+from . import stepping
 from .decoding import ModelSettings, Request, SeededDraws
 
 log = logging.getLogger(__name__)
 
 # It is given the token that each row of the batch has just got.
 OnToken = Callable[[Tensor], None]
+
+_LARGEST_BATCH = 256
+
+
+def most_at_once(model: PreTrainedModel, longest: int, host_bytes: int) -> int:
+    """As many requests of `longest` tokens as half of the free memory holds. A rank on a CPU may hold `host_bytes`."""
+    config, device = model.config.get_text_config(), model.device
+    if device.type == "cpu":
+        free = host_bytes - psutil.Process().memory_info().rss
+    else:
+        free = (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    # Keys and values for every block, and room for one block's work on the whole prompt.
+    values = longest * (2 * config.num_hidden_layers * attention_heads(config).key_width + 16 * config.hidden_size)
+    return int(max(1, min(_LARGEST_BATCH, free // (2 * values * model.dtype.itemsize))))
 
 
 @dataclass
@@ -30,7 +52,9 @@ class Generator:
     decoding: SeededDraws | ModelSettings
     # For ranks that run the same requests, and must end together: under ZeRO-3 each token needs them all.
     on_any_rank: Callable[[bool], bool] = bool
-    most_at_once: int | None = None  # Set once memory has run out.
+    most_at_once: int | None = None  # Lowered once memory has run out.
+    own_attention: str | None = None  # If the model has been given one of ours.
+    is_partitioned: bool = False  # By ZeRO-3, where a rank cannot give up a forward pass alone.
 
     @property
     def stop_ids(self) -> list[int]:
@@ -46,7 +70,7 @@ class Generator:
             try:
                 answers += self._together(batch, on_token)
             except Exception as error:
-                if len(batch) == 1 or shortage_behind(error) is None:
+                if len(batch) == 1 or self.is_partitioned or shortage_behind(error) is None:
                     raise
                 self.most_at_once = len(batch) // 2
                 log.warning("Memory ran out, so generation goes on with %d prompts at a time.", self.most_at_once)
@@ -54,6 +78,10 @@ class Generator:
 
     def _together(self, requests: Sequence[Request], on_token: OnToken) -> list[list[int]]:
         context, stop_ids = context_length(self.model.config) or 1 << 62, self.stop_ids
+        if isinstance(self.decoding, SeededDraws) and stepping.can_step(self.model):
+            room = [min(each.max_new_tokens, context - len(each.prompt)) for each in requests]
+            fitting = [replace(each, max_new_tokens=most) for each, most in zip(requests, room, strict=True)]
+            return stepping.decode(self.model, self.decoding, fitting, stop_ids, on_token)
         steps = min(max(each.max_new_tokens for each in requests), context - max(len(each.prompt) for each in requests))
         answers, unfinished = self._decode(requests, steps, on_token), {}
         for index, (request, tokens) in enumerate(zip(requests, answers, strict=True)):
@@ -79,7 +107,10 @@ class Generator:
             ended = self.on_any_rank(bool(torch.isin(input_ids[:, width:], stop_ids).any(1).all()))
             return torch.full((len(rows),), ended, device=device)
 
-        with self.decoding.arguments(self.model, requests) as arguments:
+        with (
+            using_attention(self.model, self.own_attention),
+            self.decoding.arguments(self.model, requests) as arguments,
+        ):
             output = self.model.generate(
                 input_ids=torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device),
                 attention_mask=torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device),

@@ -19,18 +19,17 @@ from ..data.cache import code_identity
 from ..data.examples import Examples, ExampleWriter
 from ..data.report.counts import DataReport, RowGroup, SplitReport
 from ..data.report.previews import previews
-from ..modeling.config import attention_heads
 from ..preparation.prepared import PreparedRun
 from ..runtime.ranks import Ranks
 from ..runtime.result_store import ResultStore
 from .decoding import Request, SeededDraws
-from .generator import Generator
+from .generator import Generator, most_at_once
 
 log = logging.getLogger(__name__)
 
 _SIDES = ("train", "eval")
 _ROWS = {"train": runs.TEACHER_DATA, "eval": runs.HELD_OUT_TEACHER_DATA}
-_CPU_BATCH, _LARGEST_BATCH = 32, 256
+_CPU_BATCH = 32  # A batch is lost to an interruption, and a CPU is slow.
 _UNFINISHED = "the teacher had not finished; raise data.from_teacher.max_new_tokens or data.max_length"
 
 Key = tuple[str, int]  # A side, and an example's index in it.
@@ -167,16 +166,8 @@ class TeacherData:
 
 
 def _batch_size(model: PreTrainedModel, longest: int, run: PreparedRun) -> int:
-    """What half of the free memory holds."""
-    config, resources = model.config.get_text_config(), run.spec.resources
-    if model.device.type == "cpu":
-        allowed = (run.host_memory_mib << 20) // resources.gpus_per_node
-        largest, free = _CPU_BATCH, allowed - model.get_memory_footprint()
-    else:
-        largest, free = _LARGEST_BATCH, torch.cuda.mem_get_info(model.device)[0]
-    # Keys and values for every block, and room for one block's work on the whole prompt.
-    values = longest * (2 * config.num_hidden_layers * attention_heads(config).key_width + 16 * config.hidden_size)
-    return int(max(1, min(largest, free // (2 * values * model.dtype.itemsize))))
+    fitting = most_at_once(model, longest, run.host_bytes_per_rank)
+    return min(fitting, _CPU_BATCH) if model.device.type == "cpu" else fitting
 
 
 def _recount(split: SplitReport, examples: Examples, report: DataReport) -> None:

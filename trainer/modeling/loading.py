@@ -1,12 +1,16 @@
 """Loading a model as it was published, with or without its weights."""
 
 import copy
+import io
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ModelOptions
 
 from .config import auto_class, has_text_class, is_dequantized, load_config
@@ -26,6 +30,23 @@ def load_pretrained(
         config = load_config(folder, options, may_be_quantized=may_be_quantized)
         return _load_as(AutoModelForCausalLM, folder, config, options, dtype)
     return model, keys
+
+
+@torch.no_grad()
+def load_for_inference(folder: Path, options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
+    """Any export or published model, on the host."""
+    with redirect_stderr(io.StringIO()):  # compressed-tensors' progress bars have no switch.
+        try:
+            model, keys = load_pretrained(folder, options, dtype, may_be_quantized=True)
+        except SafetensorError as error:
+            message = f"The weights in {options.name} are damaged. Fetch them again."
+            raise RunError(ErrorCode.MODEL_UNSUPPORTED, message) from error
+        keys.pop("unexpected", None)
+        if keys:
+            raise RunError(ErrorCode.MODEL_UNSUPPORTED, f"{options.name} has {describe_keys(keys)}. Fetch it again.")
+        # A packed model unpacks its weights on its first forward pass.
+        model.eval()(input_ids=torch.zeros((1, 1), dtype=torch.long))
+    return model
 
 
 def _load_as(

@@ -44,7 +44,7 @@ def remedies(wanted: Resources, plan: Execution, job: Workload, budget: MemoryBu
         Work.EVALUATION: with_tokens(fewer_tokens(plan.micro_batch_tokens)) or holding_less,
         # With a plan, this is the objective's precomputation, which comes before the engine.
         Work.CALIBRATION: with_tokens(fewer_tokens(plan.micro_batch_tokens, job.longest)),
-        **dict.fromkeys((Work.LOADING, Work.SAMPLING, Work.CHECKPOINT), holding_less),
+        **dict.fromkeys((Work.LOADING, Work.SAMPLING, Work.ANSWERING, Work.CHECKPOINT), holding_less),
     }
     return Planned(used=settled(plan), smaller={work: settled(each) for work, each in choices.items() if each})
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from tuneyard.core.endpoints import Endpoint
 from tuneyard.core.hardware import Machine, host_memory_mib
 from tuneyard.core.runs import JobWarning
 from tuneyard.core.spec import Spec
@@ -12,6 +13,7 @@ from ..batching.steps import StepPlan
 from ..building.model import Recipe
 from ..data.examples import Examples
 from ..data.prepare import PreparedData
+from .exam import Exam
 from .resolved import ResolvedSpec
 
 
@@ -27,12 +29,18 @@ class PreparedRun:
     warnings: list[JobWarning]
     # The ids of evaluation.prompts. The template is a user's program, and runs only under the limits on preparation.
     prompts: list[list[int]] = field(default_factory=list)
+    exam: Exam | None = None
+    endpoints: dict[str, Endpoint] = field(default_factory=dict)  # That its graders call.
     host_memory_mib: int = field(default_factory=host_memory_mib)  # That a node's ranks may plan with.
     too_small: list[Machine] = field(default_factory=list)  # Of the request's machines.
 
     @property
     def spec(self) -> Spec:
         return self.resolved.spec
+
+    @property
+    def host_bytes_per_rank(self) -> int:
+        return (self.host_memory_mib << 20) // self.spec.resources.gpus_per_node
 
     @property
     def longest(self) -> int:

@@ -23,6 +23,7 @@ from ..modeling.source import ModelSource, resolve_source, settings_folder
 from ..modeling.support import require_trainable
 from ..runtime.hashing import text_hash
 from ..runtime.limits import limiter
+from .exam import set_exam
 from .prepared import PreparedRun
 from .resolved import ResolvedSpec, library_versions, resolve_defaults, with_choices
 from .run_length import choose_run_length
@@ -43,7 +44,7 @@ def resolve_run(
     """Read the model's settings and the data. Nothing is written to the output folder, and no weights are read."""
     asked = request.spec_as(Spec)
     options = asked.model_options
-    source = _pinned_source(request, options, *((earlier.spec.model_options, earlier.model) if earlier else ()))
+    source = pinned_source(request, options, *((earlier.spec.model_options, earlier.model) if earlier else ()))
     folder = settings_folder(source)
     config = load_config(folder, options)
     require_trainable(config, options, asked.adapter)
@@ -51,7 +52,7 @@ def resolve_run(
     teacher, contexts = None, {"model": context}
     if (teacher_options := asked.teacher_options) is not None:
         before = (earlier.spec.teacher_options, earlier.teacher) if earlier else ()
-        teacher = _pinned_source(request, teacher_options, *before)
+        teacher = pinned_source(request, teacher_options, *before)
         contexts["loss.teacher"] = context_length(load_config(settings_folder(teacher), teacher_options))
     spec = resolve_defaults(asked, contexts=contexts, precision=precision)
     spec, notes = _fit_compression(spec, config)
@@ -88,6 +89,7 @@ def resolve_run(
     with limiter.doing(Activity.DATA):
         data = prepare(spec, on_report=lambda report: on_report(with_calibration(report)))
         data = replace(data, report=with_calibration(data.report))
+        spec, exam = set_exam(spec, data, request.endpoints, earlier.spec.evaluation if earlier else None)
         spec = _with_run_length(spec, data.train, earlier)
         plan = StepPlan(spec, data.train.lengths, data.train.group_starts)
     prompts = _encode_prompts(spec, tokenizer, context, chat=data.is_chat)
@@ -104,7 +106,9 @@ def resolve_run(
         versions=library_versions(),
     )
     own_examples = calibration.train if calibration else None
-    return PreparedRun(resolved, config, tokenizer, data, plan, own_examples, notes, data.warnings, prompts)
+    return PreparedRun(
+        resolved, config, tokenizer, data, plan, own_examples, notes, data.warnings, prompts, exam, request.endpoints
+    )
 
 
 @limiter.doing(Activity.TEMPLATE)
@@ -134,7 +138,7 @@ def _with_run_length(spec: Spec, train: Examples, earlier: ResolvedSpec | None) 
 
 
 @limiter.doing(Activity.FILES)
-def _pinned_source(
+def pinned_source(
     request: RunRequest,
     options: ModelOptions,
     earlier_options: ModelOptions | None = None,

@@ -58,7 +58,7 @@ def why_other_data(now: ResolvedSpec, earlier: ResolvedSpec, report: DataReport,
 def forget_old_examples(output: Path) -> None:
     """Remove what was made from them. Calibration stays, as the checkpoints' weights were trained on top of it."""
     precomputation = output / runs.PRECOMPUTED
-    for folder in ("teacher_data", "export"):
+    for folder in ("teacher_data", "export", runs.GRADED):
         remove_folder(precomputation / folder)
     for path in (precomputation / "original.json", output / runs.TEACHER_DATA, output / runs.HELD_OUT_TEACHER_DATA):
         path.unlink(missing_ok=True)

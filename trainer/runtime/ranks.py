@@ -94,15 +94,19 @@ class Ranks:
             dist.broadcast_object_list(result)
         return result[0]  # type: ignore[no-any-return]
 
+    def gather(self, value: T) -> list[T]:
+        """Each rank's, on all of them."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def transport(self) -> NcclTransport | None:
         """What all ranks use, or None without NCCL. Collective."""
         if self.nccl_log is None:
             return None
         self.wait()
-        found = [NcclTransport.read(self.nccl_log)] * self.count
-        if self.count > 1:
-            dist.all_gather_object(found, found[0])
-        return reduce(operator.or_, found)
+        return reduce(operator.or_, self.gather(NcclTransport.read(self.nccl_log)))
 
     def post(self, key: str, text: str) -> None:
         """Leave a text for `collect`. Unlike the collectives, these two may be used from any thread."""

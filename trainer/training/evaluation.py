@@ -15,7 +15,7 @@ from ..batching.loader import Loader
 from ..batching.micro_batch import MicroBatch
 from ..batching.weights import example_weights
 from ..building.placing import place
-from ..data.examples import Examples
+from ..data.examples import Examples, Indices
 from ..forward.install import install_paths, loader_for
 from ..objectives import build_objective
 from ..objectives.head import CORRECT, CROSS_ENTROPY, ENTROPY
@@ -42,14 +42,15 @@ def evaluate(
 ) -> Scores:
     """`between` is called on all ranks before each micro-batch, with the share that is done."""
     weights = example_weights(examples.target_counts, objective.weighting, examples.group_numbers)
-    totals = Totals(ranks)
+    totals, spread = Totals(ranks), torch.zeros(2, dtype=torch.float64, device=ranks.device)
     for start in range(0, len(examples), _EXAMPLES_PER_DEAL):
         indices = np.arange(start, min(start + _EXAMPLES_PER_DEAL, len(examples)))
         batches = list(loader.micro_batches(loader.batch(examples, indices), weights[indices]))
         for done, batch in enumerate(batches):
             between((start + len(indices) * done / len(batches)) / len(examples))
             on_device = batch.to(ranks.device)
-            totals.add(on_device, forward(on_device))
+            totals.add(on_device, output := forward(on_device))
+            spread += _moments(on_device, output)
 
     sums = totals.over_ranks()
     targets = int(examples.target_counts.sum())
@@ -66,6 +67,7 @@ def evaluate(
         eval_accuracy=means[CORRECT],
         eval_entropy=means[ENTROPY],
         eval_strided_perplexity=strided,
+        eval_loss_error=_standard_error(loss, *ranks.sum(spread).tolist(), examples.target_counts),
         **objective.scores(means),
     )
 
@@ -81,6 +83,22 @@ def evaluate_model(
     module = TrainingModule(place(model, ranks), path, objective.loss, head_chunk(on_gpu), compiled=False)
     loader = loader_for(path, evaluation_capacity(spec.resources, on_gpu), ranks)
     return evaluate(module.eval(), objective, ranks, loader, examples, spec, 0, between)
+
+
+def _moments(batch: MicroBatch, output: Output) -> torch.Tensor:
+    """Over its examples: the sum of each one's loss squared, and of its loss times its targets."""
+    is_real = (batch.example_shares > 0).double()
+    values = torch.stack([output.statistics[CROSS_ENTROPY] * is_real, is_real])
+    by_example = torch.zeros_like(values).index_add_(1, batch.example_numbers, values)
+    return by_example @ by_example[0]
+
+
+def _standard_error(loss: float, squares: float, products: float, targets: Indices) -> float | None:
+    """Of a ratio of sums. An example's targets are not independent, so it is the examples that count."""
+    if (count := len(targets)) < 2:
+        return None
+    residuals = squares - 2 * loss * products + loss**2 * float(np.square(targets, dtype=np.float64).sum())
+    return math.sqrt(max(0, residuals) * count / (count - 1)) / int(targets.sum())
 
 
 def _perplexity(loss: float) -> float:

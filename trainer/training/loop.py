@@ -13,13 +13,15 @@ import numpy as np
 import torch
 
 from tuneyard.core import runs
-from tuneyard.core.errors import diverged
-from tuneyard.core.runs import Phase
+from tuneyard.core.errors import ErrorCode, RunError, diverged
+from tuneyard.core.runs import Phase, Scores
 
 from ..batching.loader import Loader, Step
 from ..batching.step_sources import StepSource
 from ..checkpoints.state import TrainingState
 from ..export.merging import as_exported
+from ..grading.answering import Answerer
+from ..grading.held_out import Examiner, with_grades
 from ..metrics.plots import Plotter
 from ..metrics.profiling import Profiler
 from ..metrics.records import Records, Row
@@ -67,6 +69,8 @@ class Loop:
     engine: Engine
     loader: Loader
     sampler: Sampler
+    answerer: Answerer
+    examiner: Examiner | None
     checkpoints: CheckpointWriter
     records: Records
     plotter: Plotter
@@ -97,7 +101,10 @@ class Loop:
                     self._save_if_due()
                     self.plotter.redraw(now=has_evaluated)
                 self._finish_saving()
-            except StopRequested:
+            except (StopRequested, RunError) as error:
+                # These two are raised on all ranks, between steps.
+                if isinstance(error, RunError) and error.code is not ErrorCode.GRADER_UNREACHABLE:
+                    raise
                 self._save()
                 self._finish_saving()
                 log.info("Stopped after step %d.", self.state.step)
@@ -191,6 +198,8 @@ class Loop:
             if (held_out := self.run.data.eval) is not None:
                 forward, ranks, spec = self.engine.forward, self.engine.ranks, self.run.spec
                 scores = evaluate(forward, self.objective, ranks, self.loader, held_out, spec, step, before_micro_batch)
+                if self.examiner is not None and self._needs_grades(scores):
+                    scores = with_grades(scores, self.examiner.grade(self.answerer, step, self._while_grading))
             samples = list(self.sampler.samples(step, self._stop_if_asked))
         self.engine.module.train()
 
@@ -206,6 +215,21 @@ class Loop:
                 *(step, scores.eval_loss, scores.eval_perplexity, scores.eval_accuracy),
             )
         self.state.evaluated_step = step
+
+    def _needs_grades(self, scores: Scores) -> bool:
+        """Answering costs more than a loss does. So only the base, and a step that may be exported, are graded."""
+        if self.run.spec.is_judged_by_grader or scores.step == 0:
+            return True
+        after = self.state.model_copy()
+        after.record_evaluation(scores, self.run.spec)
+        is_best = self.run.spec.checkpoint.export == "best" and after.best_eval is scores
+        return is_best or _is_last_step(self.run, after)
+
+    def _while_grading(self, fraction: float) -> None:
+        """Not collective."""
+        if self._stop.received:
+            raise StopRequested
+        self.reporter.advance(Phase.EVALUATING, phase_fraction=fraction)
 
     def _save_if_due(self) -> None:
         self.checkpoints.check()

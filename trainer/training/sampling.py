@@ -8,7 +8,6 @@ from torch.compiler import set_stance
 
 from tuneyard.core.errors import Work
 
-from ..forward.probe import using_attention
 from ..generation.decoding import ModelSettings, Request
 from ..generation.generator import Generator
 from ..metrics.records import Row
@@ -26,10 +25,10 @@ class Sampler:
     def samples(self, step: int, on_token: Callable[[], None]) -> Iterator[Row]:
         """Collective. `on_token` is called on all ranks."""
         model, evaluation = self.engine.module.model, self.run.spec.evaluation
-        generator = Generator(model, self._decoding(), self.engine.ranks.any)
+        generator = Generator(model, self._decoding(), self.engine.ranks.any, own_attention=self.own_attention)
         for prompt, ids in zip(evaluation.prompts, self.run.prompts, strict=True):
             request = Request(ids, evaluation.sampling.max_new_tokens)
-            with doing(Work.SAMPLING), using_attention(model, self.own_attention), set_stance("force_eager"):
+            with doing(Work.SAMPLING), set_stance("force_eager"):
                 [answer] = generator.generate([request], lambda _: on_token())
             stopped = answer[-1] in generator.stop_ids
             text = self.run.tokenizer.decode(answer[:-1] if stopped else answer)

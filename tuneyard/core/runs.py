@@ -4,13 +4,13 @@ import os
 from collections.abc import Collection, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from .endpoints import Endpoint
 from .errors import Failure, Work
-from .hardware import Machine
+from .hardware import Machine, host_memory_mib
 from .redaction import Redactor
 from .settings import DEFAULT_STALL_SECONDS, CacheSettings, PreparationLimits
 from .spec import AnySpec, BaseSpec, Resources, Stage
@@ -23,6 +23,7 @@ PLOTS = "plots"
 PROFILE = "profile"
 # Slow work from before the first step. Each file appears whole and never changes.
 PRECOMPUTED = "groundwork"
+GRADED = "graded"  # Inside that folder.
 LOG = "train.log"
 ALL_LOGS = "train*.log"
 METRICS = "metrics.jsonl"
@@ -38,6 +39,9 @@ SUMMARY = "summary.json"
 MANIFEST = "manifest.json"
 # What a run needs only to resume.
 RESUMING_FOLDERS = (CHECKPOINTS, PRECOMPUTED)
+
+# Before a grader's name, among an evaluation's `Scores`.
+SCORE_PREFIX = "eval_score_"
 
 # The descriptors that a rank inherits from its launcher.
 EVENTS_FD = "TUNEYARD_EVENTS_FD"
@@ -181,6 +185,10 @@ class RunRequest(BaseModel):
         return self.spec.resources.ranks if self.rendezvous else self.ranks
 
     @property
+    def host_bytes_per_rank(self) -> int:
+        return (min((each.host_memory_mib for each in self.machines), default=host_memory_mib()) << 20) // self.ranks
+
+    @property
     def writers(self) -> int:
         """How many ranks, from the first, can write to the output that is kept."""
         return self.world_size if self.shares_output else self.ranks
@@ -217,6 +225,15 @@ class Scores(BaseModel):
     eval_entropy: float
     eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
     eval_tempered_loss: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    eval_loss_error: float | None = Field(
+        default=None, exclude_if=lambda value: value is None, description="The standard error of `eval_loss`."
+    )
+
+    @property
+    def graded(self) -> dict[str, float]:
+        """Each grader's mean, if this evaluation was graded."""
+        extras = self.__pydantic_extra__.items()
+        return {name.removeprefix(SCORE_PREFIX): mean for name, mean in extras if name.startswith(SCORE_PREFIX)}
 
 
 class GraderScore(BaseModel):
@@ -233,6 +250,12 @@ class GraderScore(BaseModel):
     gain_interval: tuple[float, float] | None = Field(
         default=None, description="Of `model` less `base`, taken example by example."
     )
+
+    def describe(self, *, base: bool = False) -> str:
+        mean, interval = (self.base, self.base_interval) if base else (self.model, self.interval)
+        if mean is None:
+            return "none"
+        return f"{mean:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
 
 class Summary(BaseModel):
@@ -255,6 +278,14 @@ class Summary(BaseModel):
     train_seconds: float = Field(description="In optimizer steps alone.")
     run_seconds: float = Field(description="With loading, evaluation, checkpoints and the export.")
     warnings: list[JobWarning] = []
+
+    @classmethod
+    def of_evaluation(cls, scores: Scores | None, run_seconds: float) -> Self:
+        """For a job that trains nothing."""
+        counts = ("steps", "planned_steps", "exported_step", "examples", "tokens", "supervised_tokens", "train_seconds")
+        evaluations = dict.fromkeys(("initial_eval", "final_eval", "exported_eval"), scores)
+        nothing = dict.fromkeys(counts, 0) | {"stopped_early": False, "first_loss": None, "final_loss": None}
+        return cls.model_validate(nothing | evaluations | {"run_seconds": run_seconds})
 
 
 class Advanced(BaseModel):

@@ -83,6 +83,14 @@ class ChatEncoder:
         [example] = self._join(chat, notes, lambda chat, noted: [Turn(turns.prompt(chat, noted), None)])
         return example.input_ids
 
+    def last_answer(self, chat: Chat) -> str:
+        """As the template writes it after its prompt, without its stop token."""
+        chat = replace(chat, trained=[False] * (len(chat.messages) - 1) + [True])
+        for _, answer in list(self._turns_of(chat, []).of(chat, [], to_the_end=False))[:1]:
+            assert answer is not None
+            return answer.text.removesuffix(answer.stop)
+        raise UnusableRowError("no_targets", "the chat has no answer to a question")
+
     def _turns_of(self, chat: Chat, notes: list[Note]) -> Turns:
         usual = self.turns
         for name in chat.options:

@@ -33,7 +33,7 @@ class Turns:
     def __init__(self, template: ChatTemplate, known_stops: list[str]) -> None:
         self.dialect = Dialect(template)
         self.stop_tokens = StopTokens(self.dialect, known_stops)
-        self._reasoning = ReasoningFormat(self.dialect)
+        self.reasoning = ReasoningFormat(self.dialect)
 
     def written_tokens(self) -> set[str]:
         """The added tokens that examples may hold, whatever their messages say."""
@@ -70,7 +70,7 @@ class Turns:
 
     def _arranged(self, chat: Chat, notes: list[Note]) -> Chat:
         chat = self.dialect.arranged(chat, notes)
-        return replace(chat, messages=[self._reasoning.formatted(message) for message in chat.messages])
+        return replace(chat, messages=[self.reasoning.formatted(message) for message in chat.messages])
 
     def _takes_greeting(self, history: list[Message], greeting: Message, tools: Tools) -> bool:
         """Some templates write the system message and the tools into the first question."""
@@ -97,12 +97,12 @@ class Turns:
 
     def _answer(self, prompt: str, history: list[Message], message: Message, tools: Tools, notes: list[Note]) -> Answer:
         text = self._addition(prompt, history, message, tools)
-        reasoning, bare = self._reasoning.split(message)
+        reasoning, bare = self.reasoning.split(message)
         if reasoning:
-            self._reasoning.require_enabled(prompt)
+            self.reasoning.require_enabled(prompt)
             without = self._addition(prompt, history, bare, tools)
             if text.count(reasoning) <= without.count(reasoning):
-                text = self._reasoning.inserted(prompt, reasoning, without)
+                text = self.reasoning.inserted(prompt, reasoning, without)
                 how = "the chat template drops an answer's reasoning, so it is trained as a thought before the answer"
                 notes.append(Note("reasoning_inserted", how))
         said = bare["content"]
@@ -110,7 +110,7 @@ class Turns:
             [*history, with_sentinel(bare, 0)], tools
         ):
             _left_out(message, notes)
-        return self.stop_tokens.cut(self._reasoning.fitted(prompt, text), is_call="tool_calls" in message)
+        return self.stop_tokens.cut(self.reasoning.fitted(prompt, text), is_call="tool_calls" in message)
 
     def _addition(self, prompt: str, history: list[Message], message: Message, tools: Tools) -> str:
         """What the template writes for `message`, less what the prompt has written of it."""

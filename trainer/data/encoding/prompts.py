@@ -1,6 +1,6 @@
-"""Rows as prompts for a teacher.
+"""Rows as prompts to continue.
 
-Each becomes an example of the prompt and one stand-in token, whose place the teacher's continuation will take.
+Each becomes an example of the prompt and one stand-in token, whose place a continuation will take.
 """
 
 from collections.abc import Iterable
@@ -19,10 +19,9 @@ class PromptEncoder(RowEncoder):
     needs_response = False
 
     def __init__(self, spec: Spec, encoder: TextEncoder, context: int | None, vocab_size: int) -> None:
-        assert spec.data.from_teacher is not None
         super().__init__(spec, encoder, context, vocab_size)
         self._train_on_all = spec.data.train_on == "all"
-        self._characters = spec.data.from_teacher.prompt_characters
+        self._characters = spec.data.from_teacher.prompt_characters if spec.data.from_teacher else None
 
     def _encode_texts(self, texts: list[tuple[EncodedRow, str]]) -> None:
         beginnings = [text[: self._characters].rstrip() for _, text in texts]

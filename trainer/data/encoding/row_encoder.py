@@ -51,12 +51,12 @@ class RowEncoder:
         # Of blocks, windows and the parts of a long document.
         self.part_length = spec.data.max_length or min(BLOCK_LENGTH, self.max_length)
         self.chats = ChatEncoder(spec, encoder, self.max_length)
-        self._data, self._vocab_size = spec.data, vocab_size
+        self._data, self._vocab_size, self._graded = spec.data, vocab_size, spec.graded_columns
         self._may_cut = spec.data.max_length is not None
 
     def shapes(self, columns: Columns | None) -> Shapes:
         columns, system = columns or self._data.columns, self._data.system
-        return Shapes(columns, self._vocab_size, system=system, needs_response=self.needs_response)
+        return Shapes(columns, self._vocab_size, system=system, needs_response=self.needs_response, graded=self._graded)
 
     def encode(self, rows: Sequence[tuple[Any, Shapes]]) -> list[EncodedRow]:
         outcomes = [EncodedRow() for _ in rows]

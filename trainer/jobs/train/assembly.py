@@ -23,6 +23,7 @@ from ...forward.install import install_paths, loader_for
 from ...forward.last_block import is_worth_trimming
 from ...forward.path import ForwardPath
 from ...forward.probe import can_trim_last_block
+from ...grading.answering import Answerer
 from ...metrics.throughput import ThroughputMeter
 from ...modeling.experts import keep_idle_experts_in_step, router_loss_coefficient
 from ...modeling.structure import blocks
@@ -53,6 +54,7 @@ class Assembly:
     engine: Engine
     loader: Loader
     sampler: Sampler
+    answerer: Answerer
     throughput: ThroughputMeter
     config: PreTrainedConfig  # For checkpoints.
 
@@ -97,6 +99,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, precomputation: Pr
     if execution.compile:
         fast_paths.take(FastPath.COMPILE)
 
+    answerer = Answerer(model, run.tokenizer, ranks, run.host_bytes_per_rank, own_attention, execution.zero_stage == 3)
     loader = loader_for(path, execution.micro_batch_tokens, ranks)
     placed = {name: _place_extra(name, extra[name], extra_paths[name], execution, ranks) for name in extra}
     progress = partial(precomputation.progress, Phase.CALIBRATING)
@@ -120,7 +123,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, precomputation: Pr
     log.info("Estimated peak memory: %.2f GiB a rank.", estimate_memory(execution, job).peak / 2**30)
     throughput = ThroughputMeter(size, DTYPES[recipe.precision], ranks, run.plan.total_steps)
     sampler = Sampler(run, engine, own_attention)
-    return Assembly(objective, engine, loader, sampler, throughput, built.compression.config(model))
+    return Assembly(objective, engine, loader, sampler, answerer, throughput, built.compression.config(model))
 
 
 def _plan(run: PreparedRun, job: Workload, ranks: Ranks, reporter: Reporter) -> Execution:

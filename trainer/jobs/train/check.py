@@ -40,7 +40,7 @@ def check_run(
     print_data(console, run.data)
     if run.spec.data.from_teacher is not None:
         console.print("\nThese are prompts. The teacher's continuation will take the place of each one's last token.")
-    for note in run.notes:
+    for note in (*run.notes, *([run.exam.describe()] if run.exam else [])):
         console.print(f"\n{note}")
     plan, training = run.plan, run.spec.training
     console.print(

@@ -6,13 +6,15 @@ from functools import partial
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials, write_atomically
-from tuneyard.core.runs import JobWarning, Phase, RunRequest, Summary, WarningCode
+from tuneyard.core.runs import GraderScore, JobWarning, Phase, RunRequest, Summary, WarningCode
 
 from ...building.model import Recipe
 from ...compression.calibration import calibration_store
 from ...export.handover import Handover, scores_at
 from ...export.model_card import ModelCard
 from ...export.writing import export_model, load_model, weights_folder
+from ...grading.held_out import ORIGINAL, read_graded
+from ...grading.results import write_results
 from ...metrics.plots import draw_plots
 from ...runtime.reporting import Reporter
 
@@ -33,10 +35,13 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     if not (output / runs.PLOTS).exists():  # A new attempt's folder starts without them.
         draw_plots(output)
 
+    base_grades = read_graded(output, ORIGINAL if handover.recipe.compression else 0)
+    graded = write_results(read_graded(output, handover.step), base_grades, output, reporter)
+
     recipe, checkpoint = _on_this_machine(handover.recipe, request), handover.checkpoint(output)
     load = partial(load_model, recipe, checkpoint, calibration_store(output), request.cache.folder)
     base = weights_folder(recipe.source, recipe.options, request.cache.folder)
-    card = ModelCard(handover.resolved, state, handover.step, assessment)
+    card = ModelCard(handover.resolved, state, handover.step, assessment, graded)
     size = export_model(recipe, base, load, checkpoint, handover.tokenizer(output), card, output)
     if assessment is not None:
         report = assessment.report(size)
@@ -44,7 +49,7 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
         log.info("What compression cost:\n%s", "\n".join([*report.table(), *report.notes]))
         if loss := report.grave_loss():
             reporter.warn(WarningCode.COMPRESSION_LOSS, loss)
-    summary = _summarise(handover, time.monotonic() - began, reporter.warnings)
+    summary = _summarise(handover, time.monotonic() - began, graded, reporter.warnings)
     write_atomically(output / runs.SUMMARY, summary.model_dump_json(indent=2))
     log.info("Exported step %d to %s/, which passed its reload check.", handover.step, runs.MODEL)
     log.info(
@@ -64,7 +69,7 @@ def _report_on_training(handover: Handover, reporter: Reporter) -> None:
     state, scores = handover.state, scores_at(handover.state, handover.step)
     if state.step < handover.planned_steps:
         log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
-    if scores is None or state.initial_eval is None:
+    if scores is None or state.initial_eval is None or handover.resolved.spec.is_judged_by_grader:
         return
     metric = handover.resolved.spec.metric
     before, after = getattr(state.initial_eval, metric), getattr(scores, metric)
@@ -76,7 +81,9 @@ def _report_on_training(handover: Handover, reporter: Reporter) -> None:
         reporter.warn(WarningCode.HELD_OUT_LOSS_ROSE, message)
 
 
-def _summarise(handover: Handover, export_seconds: float, warnings: list[JobWarning]) -> Summary:
+def _summarise(
+    handover: Handover, export_seconds: float, graded: dict[str, GraderScore], warnings: list[JobWarning]
+) -> Summary:
     state = handover.state
     return Summary(
         steps=state.step,
@@ -88,6 +95,7 @@ def _summarise(handover: Handover, export_seconds: float, warnings: list[JobWarn
         initial_eval=state.initial_eval,
         final_eval=state.last_eval,
         exported_eval=scores_at(state, handover.step),
+        scores=graded,
         examples=state.examples,
         tokens=state.tokens,
         supervised_tokens=state.supervised_tokens,

@@ -24,6 +24,8 @@ from ...compression.calibration import Calibrator, calibration_store
 from ...compression.report import Measurement, Size, weight_bytes
 from ...export.writing import load_model, weights_folder
 from ...generation.teacher_data import TeacherData
+from ...grading.answering import Answerer
+from ...grading.held_out import ORIGINAL, Examiner, with_grades
 from ...modeling.adapter import linear_layers
 from ...planning.planning import evaluation_capacity
 from ...planning.remedies import fewer_tokens
@@ -57,6 +59,9 @@ class Precomputation:
 
     def progress(self, phase: Phase, fraction: float) -> None:
         self.reporter.advance(phase, phase_fraction=fraction)
+
+    def examiner(self, run: PreparedRun) -> Examiner | None:
+        return run.exam and Examiner(run.exam, run.endpoints, self.output, self.reporter)
 
     def load_frozen(self, recipe: Recipe) -> PreTrainedModel:
         return self._load(recipe).requires_grad_(False)
@@ -123,7 +128,12 @@ class Precomputation:
     def _measure_original(self, run: PreparedRun) -> None:
         model = self._load(self._original)
         size = Size(parameters=model.num_parameters(), bytes=weight_bytes(self._folder(self._original)))
+        answerer = Answerer(
+            model, run.tokenizer, self.ranks, run.host_bytes_per_rank, model.config._attn_implementation
+        )
         scores = self.score(run, model, self.ranks)
+        if examiner := self.examiner(run):
+            scores = with_grades(scores, examiner.grade(answerer, ORIGINAL, partial(self.progress, Phase.EVALUATING)))
         if self.ranks.is_main:
             self.notes.put_note("original", Measurement.of(size, scores).model_dump())
         log.info("Before compression: loss %.4f  perplexity %.3f", scores.eval_loss, scores.eval_perplexity)

@@ -89,7 +89,8 @@ def _begin(run: PreparedRun, abandoned: ResolvedSpec | None, request: RunRequest
         remove_folder(output / runs.PRECOMPUTED)
         forget_old_examples(output)
     write_resolved(resolved, output)
-    for note in (*run.notes, *describe_choice(request.spec_as(Spec).training, run.spec.training)):
+    graded = [run.exam.describe()] if run.exam else []
+    for note in (*run.notes, *describe_choice(request.spec_as(Spec).training, run.spec.training), *graded):
         log.info("%s", note)
 
 

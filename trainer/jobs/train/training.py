@@ -129,6 +129,8 @@ def _train(
         engine=parts.engine,
         loader=parts.loader,
         sampler=parts.sampler,
+        answerer=parts.answerer,
+        examiner=precomputation.examiner(run),
         checkpoints=CheckpointWriter(run, recipe, parts.config, parts.engine, output, records, reporter, writers),
         records=records,
         plotter=Plotter(output, draws=ranks.is_main),

@@ -12,7 +12,7 @@ from tuneyard.core.text import printable_lines
 from ..local.locking import exclusive
 from ..remote.options import set_option, spec_argument, trust_option
 from ..terminal import exits
-from ..terminal.display import print_json
+from ..terminal.display import describe_scores, print_json
 from ..terminal.extras import require
 
 _output = click.option(
@@ -67,6 +67,8 @@ def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bo
         if as_json:
             print_json({"status": "failed", "error": outcome.failure, "warnings": warnings, "summary": None})
         raise SystemExit(exits.FAILED)
+    if outcome.summary is not None and outcome.summary.scores:
+        click.echo(describe_scores(outcome.summary), err=as_json)
     click.echo(f"The {'model' if result == runs.MODEL else 'result'} is in {output / result}", err=as_json)
     if as_json:
         print_json({"status": "succeeded", "error": None, "warnings": warnings, "summary": outcome.summary})

@@ -75,7 +75,8 @@ def describe_job(job: Job) -> str:
         "attempt": job.attempt > 1 and job.attempt,
         "workers": ", ".join(job.workers),
         "checkpoint": job.checkpoint_step and f"step {job.checkpoint_step}",
-        "exported": job.summary and _exported(job.summary),
+        "evaluated" if job.spec.get("kind") == "evaluate" else "exported": job.summary and _exported(job),
+        "scores": job.summary and describe_scores(job.summary),
     }
     lines = [f"{job.id} {job.name or ''}".strip()]
     for label, value in facts.items():
@@ -84,12 +85,22 @@ def describe_job(job: Job) -> str:
     return "\n".join(map(printable, lines))
 
 
+def describe_scores(summary: Summary) -> str:
+    """A line for each grader. The ranges are 95% intervals."""
+    lines = []
+    for name, score in summary.scores.items():
+        failed = f", {score.failed:,} not graded" if score.failed else ""
+        base = "" if score.base is None else f"; base {score.describe(base=True)}"
+        lines.append(f"{name} {score.describe()} on {score.count:,} examples{failed}{base}")
+    return "\n".join(lines)
+
+
 def print_jobs(jobs: list[Job]) -> None:
     def row(job: Job) -> tuple[str | None, ...]:
-        figures = _steps(job.progress), _loss(job.progress.loss), _held_out_loss(job)
+        figures = _steps(job.progress), _loss(job.progress.loss), _held_out_loss(job), _first_score(job)
         return job.id, _short(job.name), job.status, *figures, job.project, _when(job.created_at)
 
-    headings = ["Job", "Name", "Status", "Steps", "Training loss", "Held-out loss", "Project", "Created"]
+    headings = ["Job", "Name", "Status", "Steps", "Training loss", "Held-out loss", "Score", "Project", "Created"]
     _print_table(headings, map(row, jobs))
 
 
@@ -154,9 +165,16 @@ def _model(job: Job) -> str:
     return str(model["name"] if isinstance(model, dict) else model)
 
 
-def _exported(summary: Summary) -> str:
-    scores = summary.exported_eval
-    return f"step {summary.exported_step}" + (f"  eval loss {scores.eval_loss:.4f}" if scores else "")
+def _exported(job: Job) -> str:
+    assert job.summary is not None
+    step = "" if job.spec.get("kind") == "evaluate" else f"step {job.summary.exported_step}"
+    scores = job.summary.exported_eval
+    return (step + (f"  eval loss {scores.eval_loss:.4f}" if scores else "")).strip()
+
+
+def _first_score(job: Job) -> str:
+    scores = job.summary.scores.items() if job.summary else ()
+    return next((f"{score.model:.3f} {name}" for name, score in scores if score.model is not None), "")
 
 
 def _steps(progress: Progress) -> str:

@@ -19,7 +19,7 @@ def with_first_defaults(spec: Document) -> Document:
     defaults: Document = {
         "data": {"max_length": FIRST_MAX_LENGTH, "columns": {"ignore": ["*"]}, "max_dropped_fraction": 1},
         "training": {"epochs": 1, "batch_size": 32},
-        "evaluation": {"metric": "eval_objective" if is_distilled else "eval_loss"},
+        "evaluation": {"metric": "eval_objective" if is_distilled else "eval_loss", "graders": []},
     }
     if (spec.get("compression") or {}).get("type") == "quantize":
         defaults["compression"] = {"format": "int2", "group_size": 128}

@@ -5,7 +5,7 @@ from .columns import Columns
 from .compression import BasisSharing, Calibration, Compression, Quantize
 from .data import BLOCK_LENGTH, Data, FromTeacher, HubDataset, Source
 from .job import Spec
-from .kinds import AnySpec
+from .kinds import AnySpec, EvaluateSpec
 from .methods import CrossEntropyLoss, DistillLoss, GemLoss, Lora, Loss, Weighting
 from .model import ContextExtension, ModelOptions
 from .resources import Resources
@@ -24,6 +24,7 @@ __all__ = [
     "Data",
     "DistillLoss",
     "EarlyStopping",
+    "EvaluateSpec",
     "FromTeacher",
     "GemLoss",
     "HubDataset",

@@ -1,5 +1,6 @@
 """What every kind of job has, which is all that the queue, the workers and storage know of one."""
 
+import re
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar
 
@@ -93,6 +94,12 @@ class BaseSpec(Section):
     def named_graders(self) -> dict[str, Grader]:
         """Every grader that the spec spells out, by the key that names it."""
         return {}
+
+    @property
+    def graded_columns(self) -> list[str]:
+        """The keys of a row that its graders' templates read."""
+        graders = (each.model_dump_json() for each in self.named_graders.values())
+        return sorted({name for text in graders for name in re.findall(r"\{\{\s*item\.([^.\[}]*[^.\[}\s])", text)})
 
     @property
     def template_name(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
 from .columns import Columns
-from .types import Count, Name, Reference, Section, json_kind, refuse
+from .types import Count, Name, Reference, Section, Seed, json_kind, refuse
 
 # Of blocks, parts of documents and evaluation windows, where the spec has no `max_length`.
 BLOCK_LENGTH = 2048
@@ -110,6 +110,16 @@ class FromTeacher(Section):
     """How many characters at the start of a plain text form its prompt."""
 
 
+_Length = Annotated[int, Field(ge=2, le=2**24)]
+_System = Annotated[str, Field(min_length=1, max_length=100_000)]
+_TemplateOptions = Annotated[dict[str, JsonValue], Field(max_length=100)]
+_ChatTemplate = Annotated[str, Field(min_length=1, max_length=LONGEST_TEMPLATE)]
+_TextMode = Literal["documents", "blocks"]
+_TextUnit = Literal["paragraph", "line", "file"]
+_Format = Literal["json", "csv", "text"]
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
 class Data(Section):
     train: DataSources
     """The training data: an uploaded file's id, a file, a folder, an `s3://` URL or a hub dataset. It can also be an
@@ -119,7 +129,9 @@ class Data(Section):
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
     """The fraction of `train` to hold out instead of `eval`, chosen by the seed. Each side gets at least one
     example."""
-    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
+    split_seed: Seed | None = None
+    """The seed that chooses the held-out examples, and those of them that are graded. Null is `training.seed`."""
+    max_length: _Length | None = None
     """The maximum sequence length in tokens. Longer examples are truncated on the right and reported. With null, a
     chat may fill the model's context, and text is split every 2,048 tokens."""
     max_examples: Count | None = None
@@ -131,27 +143,27 @@ class Data(Section):
     """Which tokens of a chat count in the loss. `all` trains on every token, whatever a turn's `weight`."""
     columns: Columns = Columns()
     """Which columns to use, if they are not detected correctly."""
-    system: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
+    system: _System | None = None
     """A system message for every chat that has none."""
-    template_options: Annotated[dict[str, JsonValue], Field(max_length=100)] = {}
+    template_options: _TemplateOptions = {}
     """Variables for the chat template, such as `enable_thinking`. A row's own values take precedence."""
-    chat_template: Annotated[str, Field(min_length=1, max_length=LONGEST_TEMPLATE)] | None = None
+    chat_template: _ChatTemplate | None = None
     """A chat template to use and export instead of the model's: Jinja text, a file, another model (a hub id may end in
     `@<revision>`), or `default` for the built-in one."""
     template_tokens: Annotated[list[Name], Field(max_length=1000)] = []
     """Special tokens to add for `chat_template`. Those of another model's template are added automatically. Unlike
     `model.special_tokens`, they stay ordinary text inside a message."""
-    text_mode: Literal["documents", "blocks"] = "documents"
+    text_mode: _TextMode = "documents"
     """Whether plain text gives one example per document, or is joined and cut into blocks of `max_length` tokens."""
-    split_text_by: Literal["paragraph", "line", "file"] | None = None
+    split_text_by: _TextUnit | None = None
     """How a text file is split into documents. Null means paragraphs, or the whole file with `blocks`."""
-    format: Literal["json", "csv", "text"] | None = None
+    format: _Format | None = None
     """How to read files that are not Parquet, Arrow or .xlsx. Null detects it from each file's content and name."""
     encoding: Encoding | None = None
     """The encoding of files without a byte-order mark, such as `cp1251`. Null is UTF-8."""
     skip_invalid_rows: bool = False
     """Report invalid rows and continue without them. Otherwise they stop the job before training."""
-    max_dropped_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
+    max_dropped_fraction: _Share = 0.5
     """Stop before training if more than this fraction of the rows would be dropped. 1 allows any."""
     from_teacher: FromTeacher | None = None
     """Train on a teacher's continuations of the rows' prompts."""
@@ -183,13 +195,50 @@ class Data(Section):
 
     @property
     def template_name(self) -> str | None:
-        """The file or the model that `chat_template` names. None for a template's text, and for the built-in one."""
-        given = self.chat_template or "default"
-        return None if given == "default" or JINJA.search(given) else given
+        return template_name_in(self.chat_template)
 
     @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.eval_fraction > 0
+
+
+class EvaluationData(Section):
+    """It is read as training data is. To score a job as it was trained, repeat its `columns` and `system`."""
+
+    eval: DataSources
+    """The data, in any form that `data.train` takes. With graders that need no expected answer, prompts will do."""
+    split_seed: Seed | None = None
+    """The seed that chooses the examples that are graded. Null is 42."""
+    max_length: _Length | None = None
+    """As for training."""
+    max_examples: Count | None = None
+    """Read at most this many rows or blocks."""
+    columns: Columns = Columns()
+    """As for training."""
+    system: _System | None = None
+    """As for training."""
+    template_options: _TemplateOptions = {}
+    """As for training."""
+    chat_template: _ChatTemplate | None = None
+    """As for training, but it can add no tokens."""
+    text_mode: _TextMode = "documents"
+    """As for training."""
+    split_text_by: _TextUnit | None = None
+    """As for training."""
+    format: _Format | None = None
+    """As for training."""
+    encoding: Encoding | None = None
+    """As for training."""
+    skip_invalid_rows: bool = False
+    """As for training."""
+    max_dropped_fraction: _Share = 0.5
+    """As for training."""
+
+
+def template_name_in(chat_template: str | None) -> str | None:
+    """The file or the model that it names. None for a template's text, and for the built-in one."""
+    given = chat_template or "default"
+    return None if given == "default" or JINJA.search(given) else given
 
 
 def listed(sources: DataSources | None) -> list[str | HubDataset]:

@@ -118,6 +118,10 @@ class Spec(BaseSpec):
         return self.loss.metric if self.evaluation.metric == "auto" else self.evaluation.metric
 
     @property
+    def split_seed(self) -> int:
+        return self.training.seed if self.data.split_seed is None else self.data.split_seed
+
+    @property
     def is_judged_by_grader(self) -> bool:
         return self.metric not in get_args(Metric)
 

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from .graders import Grader, GraderName, Graders
-from .types import Auto, Count, Section, json_kind, one_of
+from .types import Auto, Count, Section, Seed, json_kind, one_of
 
 LION_BETAS = [0.9, 0.99]
+_GRADERS = '"auto" or a list such as [{"type": "exact_match"}]'
 
 Metric = Literal["eval_loss", "eval_objective", "eval_tempered_loss"]
 
@@ -40,7 +41,7 @@ class Training(Section):
     """The weight decay, which is not applied to biases and norms."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1
     """The threshold for gradient clipping. 0 turns it off."""
-    seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 42
+    seed: Seed = 42
     """The random seed for shuffling, the evaluation split, dropout, adapter initialisation and sampling."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32. `fp8` is bf16 with the blocks' matrix products in 8 bits; it
@@ -95,8 +96,8 @@ class EarlyStopping(Section):
 
 class Grading(Section):
     graders: Annotated[
-        Annotated[Auto, Tag("<text>")] | Annotated[Graders, Tag("<list>")],
-        Discriminator(json_kind, custom_error_type="graders", custom_error_message='should be "auto" or a list'),
+        Annotated[Auto, one_of(_GRADERS), Tag("<text>")] | Annotated[Graders, Tag("<list>")],
+        Discriminator(json_kind, custom_error_type="graders", custom_error_message=f"should be {_GRADERS}"),
     ] = "auto"
     """What scores the model's answers to the held-out data. `auto` takes `exact_match` for short labels, `json` for
     JSON, `tool_call` for calls, and none for free text. An empty list grades nothing."""

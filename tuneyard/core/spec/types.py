@@ -113,6 +113,7 @@ def _check_reference(name: str) -> str:
 
 Reference = Annotated[str, Field(max_length=4096), AfterValidator(_check_reference)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Auto = Literal["auto"]
 Switch = Annotated[Auto | bool, one_of('"auto", true or false')]

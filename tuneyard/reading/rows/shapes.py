@@ -1,6 +1,7 @@
 """Deciding what a row holds. Each row is judged alone, so it reads the same among any others."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +24,16 @@ class Shapes:
     """Turns parsed rows into records."""
 
     def __init__(
-        self, columns: Columns, vocab_size: int, *, system: str | None = None, needs_response: bool = True
+        self,
+        columns: Columns,
+        vocab_size: int,
+        *,
+        system: str | None = None,
+        needs_response: bool = True,
+        graded: Iterable[str] = (),
     ) -> None:
+        """`graded` are the columns that a grader reads, which are in use whatever the row's shape."""
+        self._graded = set(map(plain_name, graded))
         self._system = system
         self._needs_response = needs_response
         self._vocab_size = vocab_size
@@ -65,8 +74,18 @@ class Shapes:
         else:
             shape = self._choose(fields) if self._chosen_shapes else self._detect(fields)
         record = self._record(shape, fields, notes)
+        fields.used.update(self._graded)
         check_columns(fields, record, self._ignored, notes, is_mapped=shape in self._chosen_shapes)
         return record
+
+    def read_with_any_response(self, value: Any) -> Record:
+        """For a row that `read` takes. Even where only prompts are trained on, a grader wants what a row expects."""
+        whole = copy(self)
+        whole._needs_response = True
+        try:
+            return whole.read(value, [])
+        except UnusableRowError:
+            return self.read(value, [])
 
     def _require_weight(self, fields: Fields) -> None:
         if "weight" in self._columns.chosen:

@@ -1,0 +1,1 @@
+"""Having a model answer questions, grading the answers, and writing the results."""

@@ -1,0 +1,49 @@
+"""A model's answers to questions, as samples for the graders."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch.compiler import set_stance
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tuneyard.grading.samples import Question, Sample
+
+from ..data.chat.answers import AnswerFormat
+from ..generation.decoding import ModelSettings, Request, SeededDraws
+from ..generation.generator import Generator, most_at_once
+from ..generation.spreading import generate_on_all_ranks
+from ..modeling.loading import stop_token_ids
+from ..runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Answerer:
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    ranks: Ranks
+    host_bytes: int  # That a rank may hold, if it runs on a CPU.
+    own_attention: str | None = None  # If the model has been given one of ours.
+    is_partitioned: bool = False
+
+    def answer(
+        self, requests: Sequence[Request], decoding: SeededDraws | ModelSettings, between: Callable[[float], None]
+    ) -> list[list[int]]:
+        """Collective, as `generate_on_all_ranks` is."""
+        longest = max(len(each.prompt) + each.max_new_tokens for each in requests)
+        size = most_at_once(self.model, longest, self.host_bytes)
+        generator = Generator(
+            self.model,
+            decoding,
+            most_at_once=size,
+            own_attention=self.own_attention,
+            is_partitioned=self.is_partitioned,
+        )
+        with set_stance("force_eager"):
+            return generate_on_all_ranks(generator, requests, self.ranks, between)
+
+    def sample(self, question: Question, answer: list[int], written_as: AnswerFormat) -> Sample:
+        has_stopped = answer[-1] in stop_token_ids(self.model.generation_config)
+        # Special tokens stay, since they mark tool calls and reasoning.
+        text = self.tokenizer.decode(answer[:-1] if has_stopped else answer, clean_up_tokenization_spaces=False)
+        reasoning, said = written_as.read(text)
+        return Sample(question, said, reasoning, is_cut_off=not has_stopped)
