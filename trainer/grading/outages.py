@@ -15,7 +15,7 @@ Grades = list[dict[str, Grade]]
 def grade_on_main(
     panel: Panel, samples: Sequence[Sample], ranks: Ranks, between: Callable[[], None], *, needed: Sequence[str]
 ) -> Grades:
-    """An outage of a grader that is `needed` makes the job wait. That, or a stop, is raised on all ranks. Collective."""
+    """An outage of a grader that is `needed` makes the job wait. That, or a stop, is raised on all ranks."""
 
     def grade() -> Grades | Exception:
         try:
