@@ -90,12 +90,9 @@ class _Reference:
 
     def _table(self, section: Schema) -> Iterator[str]:
         yield from ("| Key | Accepts | Default | Meaning |", "|---|---|---|---|")
+        is_other_kind = section is not self._spec and "kind" in section["properties"]
         for key, field in section["properties"].items():
-            if (
-                section is not self._spec
-                and "kind" in section["properties"]
-                and field == self._spec["properties"].get(key)
-            ):
+            if is_other_kind and field == self._spec["properties"].get(key):
                 continue
             if key == "type":
                 yield f"| `type` | `{field['const']}` | | |"
