@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, IPvAnyAddress, PlainValidator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from .endpoints import Endpoint, read_endpoints
 from .hardware import host_memory_mib
 from .hosts import DEFAULT_PORT
 from .spec.resources import DEFAULT_POOL, Device, Pool
@@ -118,6 +119,7 @@ class Settings(FromEnvironment):
     allowed_buckets: Annotated[list[Annotated[S3Url, PlainValidator(_bucket)]], NoDecode, _split_on(",")] = []
     allow_remote_code: bool = False
     require_safetensors: bool = False
+    grader_endpoints: Annotated[dict[str, Endpoint], NoDecode, BeforeValidator(read_endpoints)] = {}
     lease_seconds: float = Field(default=20, ge=1)
     preemption: bool = False
     priority_between_projects: bool = False

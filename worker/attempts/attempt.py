@@ -9,6 +9,7 @@ from pathlib import Path
 
 from redis import RedisError
 
+from tuneyard.core.endpoints import named_endpoints
 from tuneyard.core.errors import RunError
 from tuneyard.core.inputs.fetching import Fetcher
 from tuneyard.core.inputs.locations import Locator
@@ -179,6 +180,7 @@ class _Attempt:
             locations=locations,
             output=workspace.folder,
             cache=host.settings.cache_settings.model_copy(update={"refresh": False} if trains else {}),
+            endpoints=named_endpoints(job.spec.named_graders, host.settings.grader_endpoints),
             device="cuda" if trains and host.record.gpus else "cpu",
             machines=self._holder.retry(lambda: find_machines(host, job)),
             avoid=job.avoid,

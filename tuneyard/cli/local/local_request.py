@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
+from tuneyard.core.endpoints import named_endpoints
 from tuneyard.core.inputs import chat_templates
 from tuneyard.core.inputs.fetching import Fetcher
+from tuneyard.core.inputs.graders import grader_problems
 from tuneyard.core.inputs.model_folders import base_of
 from tuneyard.core.inputs.s3_sources import find_data, find_model, without_weights
 from tuneyard.core.jobs.records import is_id, parse_job_reference
@@ -22,7 +24,9 @@ _RETRY_SECONDS = 60
 
 
 def local_request(file: SpecFile, output: Path, *, needs_weights: bool = True) -> RunRequest:
-    spec, locations = file.spec, dict(file.paths)
+    spec, locations, settings = file.spec, dict(file.paths), Settings()
+    if problems := grader_problems(spec.named_graders, settings.grader_endpoints, project=None):
+        raise SpecError(*problems)
     for field, sources in spec.data_sources.items():
         for name in (source for source in sources if isinstance(source, str)):
             if name.startswith(SCHEME):
@@ -41,9 +45,13 @@ def local_request(file: SpecFile, output: Path, *, needs_weights: bool = True) -
             locations[model.name] = _fetch(Input(without_weights(place)))
     if (template := spec.template_name) and template not in locations and (found := _template(file, template)):
         locations[template] = found
-    cache = Settings().cache_settings
     return RunRequest(
-        stage=spec.first_attempt_stage, spec=spec, output=output.resolve(), locations=locations, cache=cache
+        stage=spec.first_attempt_stage,
+        spec=spec,
+        output=output.resolve(),
+        locations=locations,
+        cache=settings.cache_settings,
+        endpoints=named_endpoints(spec.named_graders, settings.grader_endpoints),
     )
 
 

@@ -19,6 +19,7 @@ from ..storage.s3_client import S3CredentialsError, S3Error, S3UnreachableError
 from ..store.job_store import JobStore, UnknownJobError
 from ..text import printable
 from . import chat_templates
+from .graders import grader_problems
 from .model_folders import base_of, find_flaw
 from .s3_sources import find_data, find_model
 
@@ -40,6 +41,7 @@ class Locator:
         """What is behind each name in the spec. Hub ids have nothing, nor has a job that is yet to finish."""
         inputs: dict[str, Input] = {}
         problems = list(self._unavailable_options(spec))
+        problems += grader_problems(spec.named_graders, self.settings.grader_endpoints, project)
         for field, name, is_hub_dataset in dict.fromkeys(_references(spec)):
             try:
                 if is_hub_dataset:
