@@ -71,7 +71,7 @@ class Examiner:
             answers=rows,
         )
         for name in set(exam.needed) - graded.means.keys():
-            message = f"The grader {name} failed on every answer ({graded.grades(name)[0].error}). Mend or remove it."
+            message = f"The grader {name} failed on every answer. {graded.grades(name)[0].error}"
             raise RunError(ErrorCode.GRADER_FAILED, message)
         if answerer.ranks.is_main:
             graded_store(self.output).put_note(str(of), graded.model_dump(mode="json"))

@@ -44,6 +44,6 @@ def _without_outage(
                 grades[number][name] = each[name]
             verdict = panel.grade([samples[graded[0]]], between)[0][name]
         if verdict.is_outage:
-            message = f"The grader {name} cannot be reached ({verdict.error}). The run can go on once it answers."
+            message = f"The grader {name} is out of reach, and the run can go on once it answers. {verdict.error}"
             raise RunError(ErrorCode.GRADER_UNREACHABLE, message)
     return grades

@@ -49,7 +49,7 @@ def _warnings(model: GradedSet, scores: Mapping[str, GraderScore]) -> Iterator[t
         if each.failed:
             error = next(grade.error for grade in model.grades(name) if grade.score is None)
             counted = f"{each.failed:,} of {len(model.answers):,} answers"
-            yield WarningCode.GRADING, f"The grader {name} failed on {counted}, which its score leaves out: {error}."
+            yield WarningCode.GRADING, f"The grader {name} failed on {counted}, which its score leaves out. {error}"
         if each.gain_interval is not None and each.gain_interval[1] < 0:
             message = f"By {name} the export scores {each.model:.3f}, which is less than the base's {each.base:.3f}."
             yield WarningCode.SCORE_FELL, f"{message} {runs.PREDICTIONS} has their answers side by side."

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.support.grids import full
-from tests.support.rows import read_jsonl, write_jsonl
+from tests.support.models import DONE, load_published
+from tests.support.rows import merged, read_jsonl, write_jsonl
 from tests.support.training import request_for, run_stage, signal_when, tiny_spec, train
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode
@@ -34,13 +35,11 @@ def graded_spec(models, tmp_path_factory):
         write_jsonl(folder / "eval.jsonl", tickets(9, 30)),
     )
 
+    training = {"batch_size": 15, "epochs": 12, "learning_rate": 1e-2, "warmup_ratio": 0}
+    base = tiny_spec(models("llama"), data, training=training, evaluation={"every_steps": 8})
+
     def spec(**changes):
-        training = {"batch_size": 15, "epochs": 12, "learning_rate": 1e-2, "warmup_ratio": 0} | changes.pop(
-            "training", {}
-        )
-        sources = {"eval": str(held_out)} | changes.pop("data", {})
-        evaluation = {"every_steps": 8} | changes.pop("evaluation", {})
-        return tiny_spec(models("llama"), data, data=sources, training=training, evaluation=evaluation, **changes)
+        return merged(merged(base, {"data": {"eval": str(held_out)}}), changes)
 
     return spec
 
@@ -50,10 +49,8 @@ def tuned(graded_spec, tmp_path_factory):
     return train(graded_spec(), tmp_path_factory.mktemp("tuned") / "out")
 
 
-def plain_answers(folder, rows, tokens, model=None):
-    from tests.support.models import DONE, load_published
-
-    tokenizer, model, answers = AutoTokenizer.from_pretrained(folder), model or load_published(folder), []
+def plain_answers(folder, rows, tokens):
+    tokenizer, model, answers = AutoTokenizer.from_pretrained(folder), load_published(folder), []
     for row in rows:
         chat = [{"role": "user", "content": row["prompt"]}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")

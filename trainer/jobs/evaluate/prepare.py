@@ -79,8 +79,8 @@ def _as_evaluation(message: str) -> str:
 def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> PreparedEvaluation:
     asked, reports = request.spec_as(EvaluateSpec), list[DataReport]()
     options, path = asked.model_options, request.output / runs.RESOLVED_SPEC
-    # A queued job keeps the commits that it was prepared with. So do a run's other ranks.
-    is_pinned = path.exists() and not (writes and request.may_start_over)
+    # A queued job keeps the commits that it was prepared with.
+    is_pinned = path.exists() and not request.may_start_over
     earlier = ResolvedEvaluation.model_validate_json(path.read_bytes()) if is_pinned else None
     source = pinned_source(request, options, *((earlier.spec.model_options, earlier.model) if earlier else ()))
     folder = settings_folder(source)

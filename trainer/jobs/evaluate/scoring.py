@@ -1,11 +1,14 @@
 """The stage that holds the GPUs. Each rank holds the whole model, and takes a share of the data."""
 
 import logging
+import os
 import time
 from pathlib import Path
 
+import torch
+
 from tuneyard.core import runs
-from tuneyard.core.errors import Work
+from tuneyard.core.errors import ErrorCode, RunError, Work
 from tuneyard.core.files import remove_partials, write_atomically
 from tuneyard.core.runs import Phase, RunRequest, Summary
 
@@ -16,9 +19,8 @@ from ...grading.held_out import Examiner, with_grades
 from ...grading.results import write_results
 from ...metrics.records import Records
 from ...modeling.loading import load_for_inference, stop_token_ids
-from ...modeling.source import ModelSource, resolve_source
 from ...runtime.failures import doing
-from ...runtime.gpus import has_bf16
+from ...runtime.gpus import has_bf16, open_gpu
 from ...runtime.ranks import Ranks
 from ...runtime.reporting import Reporter
 from ...training.evaluation import evaluate_model
@@ -28,20 +30,19 @@ log = logging.getLogger(__name__)
 
 
 def score(request: RunRequest, scratch: Path, reporter: Reporter) -> Summary:
-    started, output, options, cache = time.monotonic(), request.output, request.spec.model_options, request.cache.folder
-    if (place := request.locations.get(options.name)) and ModelSource(name="", folder=place).is_checkpoint:
-        # Before the ranks join: in a process group, transformers saves a model on the first rank only.
-        weights_folder(resolve_source(options, place, cache, None), options, cache, to_train=False)
-    ranks = Ranks.join(request.device, scratch)
-    with ranks.main_first():
-        run = prepare_evaluation(request, reporter, writes=ranks.is_main)
-
+    started, output, options = time.monotonic(), request.output, request.spec.model_options
+    run = prepare_evaluation(request, reporter, writes=os.environ["RANK"] == "0")
     reporter.advance(Phase.LOADING)
-    precision = run.spec.training.precision
-    precision = ("bf16" if has_bf16(ranks.device) else "fp32") if precision == "auto" else precision
+    device = open_gpu(int(os.environ["LOCAL_RANK"])) if request.device == "cuda" else torch.device("cpu")
+    if (precision := run.spec.training.precision) == "auto":
+        precision = "bf16" if has_bf16(device) else "fp32"
+    # Before the ranks join. In a process group, saving a checkpoint's model and unpacking one would be collective.
     with doing(Work.LOADING):
-        folder = weights_folder(run.source, options, cache, to_train=False)
+        folder = weights_folder(run.source, options, request.cache.folder, to_train=False)
         model = load_for_inference(folder, options, DTYPES[precision])
+    ranks = Ranks.join(request.device, scratch)
+    if len(set(ranks.gather((run.source.identity, run.data.fingerprint)))) > 1:
+        raise RunError(ErrorCode.RESUME_MISMATCH, "The ranks have different models or data. Give them the same files.")
     # The template may be another than the model's own, and end its answers otherwise.
     stops = [*stop_token_ids(model.generation_config), *run.data.end_token_ids]
     model.generation_config.eos_token_id = list(dict.fromkeys(stops))

@@ -1,13 +1,12 @@
 """What every kind of job has, which is all that the queue, the workers and storage know of one."""
 
-import re
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
 from .data import HubDataset
-from .graders import Grader
+from .graders import Grader, columns_read
 from .model import Model, ModelOptions, as_options
 from .resources import Resources
 from .types import Name, Section, one_of
@@ -98,8 +97,7 @@ class BaseSpec(Section):
     @property
     def graded_columns(self) -> list[str]:
         """The keys of a row that its graders' templates read."""
-        graders = (each.model_dump_json() for each in self.named_graders.values())
-        return sorted({name for text in graders for name in re.findall(r"\{\{\s*item\.([^.\[}]*[^.\[}\s])", text)})
+        return columns_read(self.named_graders)
 
     @property
     def template_name(self) -> str | None:

@@ -258,6 +258,17 @@ def single_graders(graders: Mapping[str, Grader]) -> Iterator[tuple[str, SingleG
             yield key, grader
 
 
+def columns_read(graders: Mapping[str, Grader]) -> list[str]:
+    templates: list[str] = []
+    for _, grader in single_graders(graders):
+        if isinstance(grader, _Comparison):
+            templates += [grader.input, grader.reference]
+        elif isinstance(grader, Judge):
+            templates += [message.content for message in grader.messages]
+    lookups = (part for template in templates for part in parse_template(template) if isinstance(part, Lookup))
+    return sorted({str(each.steps[0]) for each in lookups if each.root == "item" and each.steps})
+
+
 def _require_distinct_names(graders: Sequence[_Grader]) -> Sequence[_Grader]:
     labels = [each.label for each in graders]
     for number, label in enumerate(labels):
