@@ -80,7 +80,7 @@ def _attend(
         return attention.plain_kernel(query, key, value, packing, options)[packing.distinct][None], None
 
     keys, values = key_value_cache.add(module, key[:, :, 0], value[:, :, 0])
-    rows, heads, _, size = query.shape
+    (rows, heads), size = query.shape[:2], query.shape[-1]
     # The heads that share a key head stand in for a sequence of queries, so no key is repeated.
     query, visible = query.reshape(rows, keys.shape[1], -1, size), key_value_cache.visible(sliding_window)
     if softcap is None:

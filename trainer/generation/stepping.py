@@ -73,7 +73,7 @@ def _read_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]], cach
     device, logits = model.device, []
     parts = np.cumsum([len(prompt) for prompt in prompts]) // _PROMPT_TOKENS[device.type]
     for rows in (np.flatnonzero(parts == part) for part in np.unique(parts)):
-        ids = [np.array(prompts[row]) for row in rows]
+        ids = [np.array(prompts[row]) for row in rows.tolist()]
         lengths = torch.tensor([len(each) for each in ids])
         positions = torch.cat([torch.arange(len(each)) for each in ids]).to(device)
         places, distinct = (torch.from_numpy(each).to(device) for each in share_prefixes(ids))

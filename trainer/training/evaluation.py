@@ -67,7 +67,7 @@ def evaluate(
         eval_accuracy=means[CORRECT],
         eval_entropy=means[ENTROPY],
         eval_strided_perplexity=strided,
-        eval_loss_error=_standard_error(loss, *ranks.sum(spread).tolist(), examples.target_counts),
+        eval_loss_error=_standard_error(loss, ranks.sum(spread), examples.target_counts),
         **objective.scores(means),
     )
 
@@ -93,10 +93,11 @@ def _moments(batch: MicroBatch, output: Output) -> torch.Tensor:
     return by_example @ by_example[0]
 
 
-def _standard_error(loss: float, squares: float, products: float, targets: Indices) -> float | None:
+def _standard_error(loss: float, moments: torch.Tensor, targets: Indices) -> float | None:
     """Of a ratio of sums. An example's targets are not independent, so it is the examples that count."""
     if (count := len(targets)) < 2:
         return None
+    squares, products = moments.tolist()
     residuals = squares - 2 * loss * products + loss**2 * float(np.square(targets, dtype=np.float64).sum())
     return math.sqrt(max(0, residuals) * count / (count - 1)) / int(targets.sum())
 

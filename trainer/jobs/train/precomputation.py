@@ -61,7 +61,7 @@ class Precomputation:
         self.reporter.advance(phase, phase_fraction=fraction)
 
     def examiner(self, run: PreparedRun) -> Examiner | None:
-        return run.exam and Examiner(run.exam, run.endpoints, self.output, self.reporter)
+        return Examiner(run.exam, run.endpoints, self.output, self.reporter) if run.exam else None
 
     def load_frozen(self, recipe: Recipe) -> PreTrainedModel:
         return self._load(recipe).requires_grad_(False)

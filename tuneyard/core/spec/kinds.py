@@ -27,7 +27,7 @@ class EvaluateSpec(BaseSpec):
 
     def as_training(self) -> Spec:
         """A run of no steps that reads the same data in the same way, as its training data."""
-        data = Data(**dict(self.data) | {"train": self.data.eval, "eval": None})
+        data = Data.model_validate(dict(self.data) | {"train": self.data.eval, "eval": None})
         return Spec.model_construct(
             **{key: getattr(self, key) for key in ("name", "model", "resources")},
             data=data,
