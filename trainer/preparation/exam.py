@@ -54,8 +54,8 @@ def set_exam(
         if metric not in names:
             chosen = f"chose {names[0]}" if names else "chose none, as the held-out answers are free text"
             raise _refused(f'evaluation.metric is "{metric}", but "auto" {chosen}. List it in evaluation.graders.')
-    if graders and asked and tokens == "auto":
-        longest = max(each.expected_tokens for each in asked)
+    if tokens == "auto":
+        longest = max((each.expected_tokens for each in asked), default=0)
         tokens = min(2 * longest + _SPARE_TOKENS, _MOST_TOKENS) if longest else _TOKENS_WITHOUT_EXPECTATION
     chosen_options = options.model_copy(update={"graders": graders, "metric": metric, "max_answer_tokens": tokens})
     spec = spec.model_copy(update={"evaluation": chosen_options})
