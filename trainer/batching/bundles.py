@@ -1,4 +1,4 @@
-"""Keeping a chat's examples in one micro-batch, where their common start is computed once."""
+"""Keeping a group's examples in one micro-batch, where their common start is computed once and a loss sees them all."""
 
 from collections.abc import Iterator
 from itertools import groupby, pairwise
@@ -56,6 +56,18 @@ def bundles(examples: Examples, indices: Indices, capacity: int) -> Iterator[Bun
             else:
                 yield bundle
                 bundle = alone
+        yield bundle
+
+
+def whole_groups(examples: Examples, indices: Indices, *, shared: bool) -> Iterator[Bundle]:
+    """One for each group among `indices`, however large."""
+    lengths, groups = examples.lengths[indices].tolist(), groups_of(indices, examples.group_starts)
+    for start, end in pairwise([*np.flatnonzero(np.diff(groups, prepend=-1)).tolist(), len(indices)]):
+        bundle = Bundle.of_one(start, lengths[start])
+        ids = [each.input_ids for each in examples.take(indices[start:end].tolist())] if shared else []
+        for at in range(start + 1, end):
+            common = common_length(*ids[at - start - 1 : at - start + 1]) if shared else 0
+            bundle = bundle.followed_by(Bundle.of_one(at, lengths[at]), common)
         yield bundle
 
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Sequence
+from functools import partial
 
 Positions = list[int]
 
@@ -15,18 +16,24 @@ def work(length: int) -> float:
 
 
 def deal(
-    lengths: Sequence[int], ranks: int, capacity: int, *, packed: bool, costs: Sequence[float] | None = None
+    lengths: Sequence[int],
+    ranks: int,
+    capacity: int,
+    *,
+    packed: bool,
+    costs: Sequence[float] | None = None,
+    rows: Sequence[int] | None = None,
 ) -> list[list[Positions]]:
     """For each rank its micro-batches, as positions in `lengths`.
 
     A micro-batch holds at most `capacity` tokens, padding included, or else one example. All ranks get the same
     number of them, as ZeRO communicates in each; some may be empty. Ranks are balanced by `costs`, or else by the
-    `work` of each length.
+    `work` of each length. When padded, an entry may stand for several `rows` of its length.
     """
     costs = costs or list(map(work, lengths))
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     shares = _balance(longest_first, ranks, costs.__getitem__)
-    split = _first_fit if packed else _rectangles
+    split = _first_fit if packed else partial(_rectangles, rows=rows or [1] * len(lengths))
     dealt = [split(share, lengths, capacity) for share in shares]
     count = max(map(len, dealt))
     for rank, share in enumerate(shares):
@@ -61,11 +68,16 @@ def _first_fit(longest_first: Positions, lengths: Sequence[int], capacity: int) 
     return parts
 
 
-def _rectangles(longest_first: Positions, lengths: Sequence[int], capacity: int) -> list[Positions]:
+def _rectangles(
+    longest_first: Positions, lengths: Sequence[int], capacity: int, *, rows: Sequence[int]
+) -> list[Positions]:
     parts: list[Positions] = []
+    height = 0
     for index in longest_first:
-        if parts and (len(parts[-1]) + 1) * lengths[parts[-1][0]] <= capacity:
+        height += rows[index]
+        if parts and height * lengths[parts[-1][0]] <= capacity:
             parts[-1].append(index)
         else:
             parts.append([index])
+            height = rows[index]
     return parts

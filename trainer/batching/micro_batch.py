@@ -34,12 +34,18 @@ class MicroBatch:
     positions: torch.Tensor
     targets: torch.Tensor
     weights: torch.Tensor
-    # [targets]: 1 over the number of targets in the same example; 0 in a dummy.
+    # [targets]: 1 over the number of targets in the same example. 0 in a dummy, and where the statistics skip it.
     example_shares: torch.Tensor
     # [targets]: which of the micro-batch's examples each belongs to.
     example_numbers: torch.Tensor
     # Each of `positions` once, in order, with as many others as fill them up to the row's multiple.
     predicting: torch.Tensor
+    # [examples] and [targets]: each one's place among those of the whole step, to look up a loss's own columns by.
+    step_examples: torch.Tensor
+    step_targets: torch.Tensor
+    # How many targets there are up to the end of each bundle. A bundle's examples follow one another, in order.
+    bundle_ends: list[int]
+    is_dummy: bool
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -92,6 +98,10 @@ def collate(examples: Sequence[Example], weights: Sequence[float], *, packed: bo
         example_shares=torch.from_numpy(np.repeat((not is_dummy) / counts, counts)),
         example_numbers=torch.from_numpy(np.repeat(np.arange(len(counts)), counts)),
         predicting=_predicting(np.concatenate(positions), len(input_ids), multiple),
+        step_examples=torch.arange(len(counts)),
+        step_targets=torch.arange(counts.sum()),
+        bundle_ends=[int(counts.sum())],
+        is_dummy=is_dummy,
     )
 
 

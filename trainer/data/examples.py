@@ -24,6 +24,7 @@ _METADATA = {
     "line": pa.int64(),
     "digest": pa.uint64(),
     "continues": pa.bool_(),
+    "rejected": pa.bool_(),
 }
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), **_METADATA})
 _BATCH_EXAMPLES = 1 << 16
@@ -66,12 +67,22 @@ class ExampleWriter:
                 self._flush()
                 self._writer.close()
 
-    def add(self, example: Tokens, file: int, line: int, full_length: int = 0, *, continues: bool = False) -> None:
+    def add(
+        self,
+        example: Tokens,
+        file: int,
+        line: int,
+        full_length: int = 0,
+        *,
+        continues: bool = False,
+        rejected: bool = False,
+    ) -> None:
         """With `continues`, it joins the group of the example before."""
         length = len(example.input_ids)
         targets = int(np.count_nonzero(example.labels != IGNORE_INDEX))
         self._examples.append(example)
-        self._metadata.append((length, targets, max(length, full_length), file, line, digest_of(example), continues))
+        digest = digest_of(example) ^ rejected
+        self._metadata.append((length, targets, max(length, full_length), file, line, digest, continues, rejected))
         self.count += 1
         self._tokens += length
         if self._tokens >= self._batch_tokens or len(self._examples) >= _BATCH_EXAMPLES:
@@ -119,6 +130,11 @@ class Examples:
     def group_starts(self) -> Indices:
         """Where each group begins. A group is one chat's examples, which train together, or else a single example."""
         return np.flatnonzero(~self._continues)
+
+    @cached_property
+    def is_rejected(self) -> NDArray[np.bool_]:
+        """Whether each is the rejected answer of a pair, or an undesirable one. Older files have no such column."""
+        return self.column("rejected") if "rejected" in self._table.column_names else np.zeros(len(self), dtype=bool)
 
     @property
     def group_numbers(self) -> Indices:

@@ -23,8 +23,7 @@ from ..forward.path import ForwardPath
 from ..modeling.adapter import add_lora
 from ..objectives import build_objective
 from ..objectives.extra_model import ExtraModel
-from ..objectives.module import TrainingModule
-from ..objectives.objective import Guidance
+from ..objectives.module import Guidance, TrainingModule
 from .harness import (
     TOLERANCES,
     Harness,

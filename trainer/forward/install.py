@@ -46,7 +46,7 @@ def _install(model: PreTrainedModel, path: ForwardPath, spec: Spec, ranks: Ranks
     return replace(path, attention=name)
 
 
-def loader_for(path: ForwardPath, capacity: int, ranks: Ranks) -> Loader:
+def loader_for(path: ForwardPath, capacity: int, ranks: Ranks, *, keeps_groups: bool = False) -> Loader:
     return Loader(
         rank=ranks.index,
         ranks=ranks.count,
@@ -54,4 +54,5 @@ def loader_for(path: ForwardPath, capacity: int, ranks: Ranks) -> Loader:
         packed=path.packed,
         multiple=_GPU_TOKEN_MULTIPLE if ranks.device.type == "cuda" else 1,
         shares_prefixes=path.shares_prefixes,
+        keeps_groups=keeps_groups,
     )

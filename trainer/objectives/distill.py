@@ -17,7 +17,8 @@ from tuneyard.core.spec import DistillLoss
 from ..batching.micro_batch import MicroBatch
 from ..preparation.prepared import teacher_recipe
 from .head import spans
-from .objective import Guidance, Objective, Setup
+from .module import Guidance
+from .objective import Objective, Setup
 from .softmax import Softmax
 from .token_loss import TokenLoss, cross_entropy
 

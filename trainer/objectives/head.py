@@ -1,7 +1,6 @@
-"""The one head: any loss, on targets only, so that the logits exist only a chunk at a time."""
+"""The head for a `TokenLoss`: on targets only, so that the logits exist only a chunk at a time."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,21 +45,18 @@ class ChunkedHead:
         self.transform = transform
         self.chunk_targets = chunk_targets
         self._loss = loss
-        # Or Inductor would write a value that takes many steps out in fp32, rather than compute it twice.
-        options: dict[str, Any] = {"realize_reads_threshold": 32, "realize_opcount_threshold": 200}
-        compiler = partial(torch.compile, dynamic=True, options=options)
-        self.score = compiler(self._score) if compiled else self._score
+        self.score = compiled_for_logits(self._score) if compiled else self._score
         # From a chunk's logits, which it may overwrite, to their gradient and their scores.
         self.differentiate: Callable[..., tuple[Tensor, Scored]]
-        self.differentiate = compiler(self._differentiate) if compiled else self._in_blocks
+        self.differentiate = compiled_for_logits(self._differentiate) if compiled else self._in_blocks
 
     def _score(self, logits: Tensor, *others: Any) -> Scored:
-        return score_logits(self._loss, self.transform(_with_static_width(logits)), *others)
+        return score_logits(self._loss, self.transform(with_static_width(logits)), *others)
 
     def _differentiate(
         self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
     ) -> tuple[Tensor, Scored]:
-        logits = _with_static_width(logits)
+        logits = with_static_width(logits)
         # A student with more logits than its teacher has one softmax for its loss, and another for its statistics.
         if self._loss.closed_form is None or any(each.shape != logits.shape for each in teacher_logits):
             by_autograd = torch.func.grad_and_value(self._score, has_aux=True)
@@ -77,7 +73,7 @@ class ChunkedHead:
         self, logits: Tensor, targets: Tensor, weights: Tensor, diagnostics: bool, *teacher_logits: Tensor
     ) -> tuple[Tensor, Scored]:
         blocks = []
-        for rows in spans(len(logits), max(1, (CPU_BLOCK if logits.is_cpu else GPU_BLOCK) // logits.shape[1])):
+        for rows in blocks_of(logits):
             taught = (each[rows] for each in teacher_logits)
             logits[rows], scored = self._differentiate(logits[rows], targets[rows], weights[rows], diagnostics, *taught)
             blocks.append(scored)
@@ -99,12 +95,46 @@ class ChunkedHead:
             return (targets[span], weights[span], diagnostics, *([teacher(span)] if teacher else []))
 
         if torch.is_grad_enabled():
-            return _HeadFunction.apply(hidden, weight, bias, self, others)  # type: ignore[no-any-return, no-untyped-call]
+            (loss, statistics), gradients = self._with_gradients(hidden, weight, bias, others)
+            return with_gradients(loss, (hidden, weight, bias), gradients), statistics
         chunks = spans(len(targets), self.chunk_targets)
         return _join([self.score(F.linear(hidden[span], weight, bias), *others(span)) for span in chunks])
 
+    @torch.no_grad()
+    def _with_gradients(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, others: Callable[[slice], tuple[Any, ...]]
+    ) -> tuple[Scored, tuple[Tensor | None, ...]]:
+        """Takes the gradients while each chunk's logits are at hand, so nothing is recomputed."""
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = bias_gradient = None
+        chunks = []
+        for span in spans(len(hidden), self.chunk_targets):
+            gradient, scored = self.differentiate(F.linear(hidden[span], weight, bias), *others(span))
+            chunks.append(scored)
+            torch.mm(gradient, weight, out=hidden_gradient[span])
+            if weight.requires_grad:
+                if weight_gradient is None:
+                    weight_gradient = gradient.T @ hidden[span]
+                else:
+                    weight_gradient.addmm_(gradient.T, hidden[span])
+            if bias is not None and bias.requires_grad:
+                bias_gradient = gradient.sum(0) if bias_gradient is None else bias_gradient + gradient.sum(0)
+            del gradient  # Or it would still be there beside the next chunk's logits and theirs.
+        return _join(chunks), (hidden_gradient, weight_gradient, bias_gradient)
 
-def _with_static_width(logits: Tensor) -> Tensor:
+
+def compiled_for_logits(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Or Inductor would write a value that takes many steps out in fp32, rather than compute it twice.
+    options: dict[str, Any] = {"realize_reads_threshold": 32, "realize_opcount_threshold": 200}
+    return torch.compile(function, dynamic=True, options=options)
+
+
+def blocks_of(logits: Tensor) -> list[slice]:
+    """The rows that an uncompiled loss works on at once."""
+    return spans(len(logits), max(1, (CPU_BLOCK if logits.is_cpu else GPU_BLOCK) // logits.shape[1]))
+
+
+def with_static_width(logits: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # A sum over a known number of logits is the faster kernel.
         torch._dynamo.mark_static(logits, 1)
     return logits
@@ -121,42 +151,20 @@ def _join(chunks: list[Scored]) -> Scored:
     return torch.stack(losses).sum(), torch.cat(statistics, dim=1)
 
 
-class _HeadFunction(torch.autograd.Function):
-    """Takes the gradients in the forward pass, while each chunk's logits are at hand, so nothing is recomputed."""
+def with_gradients(loss: Tensor, inputs: tuple[Tensor | None, ...], gradients: tuple[Tensor | None, ...]) -> Tensor:
+    """The loss as a function of the inputs, whose gradients are already known."""
+    return _KnownGradients.apply(loss, gradients, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: tuple[Tensor | None, ...], *_inputs: Tensor | None) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        head: ChunkedHead,
-        others: Callable[[slice], tuple[Any, ...]],
-    ) -> tuple[Tensor, Tensor]:
-        hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = bias_gradient = None
-        chunks = []
-        for span in spans(len(hidden), head.chunk_targets):
-            gradient, scored = head.differentiate(F.linear(hidden[span], weight, bias), *others(span))
-            chunks.append(scored)
-            torch.mm(gradient, weight, out=hidden_gradient[span])
-            if ctx.needs_input_grad[1]:
-                if weight_gradient is None:
-                    weight_gradient = gradient.T @ hidden[span]
-                else:
-                    weight_gradient.addmm_(gradient.T, hidden[span])
-            if ctx.needs_input_grad[2]:
-                bias_gradient = gradient.sum(0) if bias_gradient is None else bias_gradient + gradient.sum(0)
-            del gradient  # Or it would still be there beside the next chunk's logits and theirs.
-        ctx.gradients = (hidden_gradient, weight_gradient, bias_gradient)
-        loss, statistics = _join(chunks)
-        ctx.mark_non_differentiable(statistics)
-        return loss, statistics
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go of, as the weight's gradient is among the largest tensors of a step.
         gradients = ctx.gradients
         del ctx.gradients
-        scaled = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
-        return (*scaled, None, None)
+        return (None, None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients))

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import torch
-
-from ..batching.loader import Loader
+from ..batching.loader import Batch, Loader
 from ..batching.micro_batch import MicroBatch
 from ..batching.step_sources import PlannedSteps, StepSource
 from ..batching.weights import Rule
@@ -15,7 +13,10 @@ from ..preparation.prepared import PreparedRun
 from ..runtime.ranks import Ranks
 from ..runtime.result_store import ResultStore
 from .extra_model import ExtraModel
-from .head import CROSS_ENTROPY, ENTROPY, STATISTICS, TeacherLogits
+from .head import CROSS_ENTROPY, ENTROPY, STATISTICS
+from .module import Guidance
+from .scorer import Scorer
+from .sequence_loss import SequenceLoss
 from .token_loss import TokenLoss
 
 
@@ -29,13 +30,6 @@ class Setup:
     progress: Callable[[float], None]
 
 
-class Guidance(NamedTuple):
-    """The extra models' part in a micro-batch."""
-
-    logits: TeacherLogits | None
-    weights: torch.Tensor  # Of the targets, which they may have changed.
-
-
 @dataclass
 class Objective:
     """As it stands, this is a loss that needs only the model's own logits."""
@@ -44,6 +38,8 @@ class Objective:
     weighting: Rule
     # By name, the recipe of each frozen model that is held beside the trained one. Memory is planned for them.
     extra_models: ClassVar[Mapping[str, Callable[[PreparedRun], Recipe]]] = {}
+    # Whether its loss compares a group's examples, which must then share a micro-batch.
+    compares_groups: ClassVar[bool] = False
 
     def without_extra_models(self) -> "Objective":
         """What scores a model outside the loop, as for the compression report."""
@@ -54,6 +50,14 @@ class Objective:
 
     def step_source(self, run: PreparedRun, loader: Loader) -> StepSource:
         return PlannedSteps(run.data.train, run.plan, loader)
+
+    def sequence_loss(self, batch: Batch, scorer: Scorer) -> SequenceLoss | None:
+        """For a step or an evaluation, a loss to use instead of `loss`. Collective.
+
+        It is asked just before the micro-batches run, and may take a first pass of its own with the `scorer`. Its
+        figures go into the step's metrics, and with `eval_` before their names into an evaluation's.
+        """
+        return None
 
     def guide(self, batch: MicroBatch) -> Guidance:
         return Guidance(None, batch.weights)

@@ -25,6 +25,7 @@ from ..checkpoints.shard_writer import Shard, TensorSlice
 from ..compression.quantized_layer import QuantizedLayer
 from ..modeling.structure import blocks
 from ..objectives.module import Output, TrainingModule
+from ..objectives.sequence_loss import SequenceLoss
 from ..planning.memory import MOMENTS, Execution
 from ..runtime.failures import doing
 from ..runtime.ranks import Ranks
@@ -154,10 +155,10 @@ class Engine:
             self._optimizer.state[flat] = {moment: torch.zeros_like(flat) for moment in self._moments}
             self._optimizer.state[flat]["step"] = torch.zeros((), device=flat.device)
 
-    def forward(self, batch: MicroBatch) -> Output:
+    def forward(self, batch: MicroBatch, sequence_loss: SequenceLoss | None = None) -> Output:
         note_work()
         with doing(Work.FORWARD_BACKWARD if self.module.training else Work.EVALUATION):
-            return self._engine(batch)  # type: ignore[no-any-return]
+            return self._engine(batch, sequence_loss)  # type: ignore[no-any-return]
 
     @doing(Work.FORWARD_BACKWARD)
     def backward(self, loss: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from tuneyard.core.spec import Spec
 
 from ..batching.loader import Loader
 from ..batching.micro_batch import MicroBatch
-from ..batching.weights import example_weights
 from ..building.placing import place
 from ..data.examples import Examples, Indices
 from ..forward.install import install_paths, loader_for
@@ -21,17 +21,17 @@ from ..objectives import build_objective
 from ..objectives.head import CORRECT, CROSS_ENTROPY, ENTROPY
 from ..objectives.module import Output, TrainingModule
 from ..objectives.objective import Objective
+from ..objectives.scorer import Forward, Scorer
 from ..objectives.totals import Totals
 from ..planning.planning import evaluation_capacity, head_chunk
 from ..runtime.ranks import Ranks
 
-_EXAMPLES_PER_DEAL = 1024
 _LARGEST_EXPONENT = 700  # Keeps a perplexity finite, which JSON needs.
 
 
 @torch.no_grad()
 def evaluate(
-    forward: Callable[[MicroBatch], Output],
+    forward: Forward,
     objective: Objective,
     ranks: Ranks,
     loader: Loader,
@@ -41,24 +41,21 @@ def evaluate(
     between: Callable[[float], None],
 ) -> Scores:
     """`between` is called on all ranks before each micro-batch, with the share that is done."""
-    weights = example_weights(examples.target_counts, objective.weighting, examples.group_numbers)
+    whole = loader.batch(examples, np.arange(len(examples)))
+    sequence_loss = objective.sequence_loss(whole, Scorer(forward, loader, ranks, partial(between, 0)))
     totals, spread = Totals(ranks), torch.zeros(2, dtype=torch.float64, device=ranks.device)
-    for start in range(0, len(examples), _EXAMPLES_PER_DEAL):
-        indices = np.arange(start, min(start + _EXAMPLES_PER_DEAL, len(examples)))
-        batches = list(loader.micro_batches(loader.batch(examples, indices), weights[indices]))
-        for done, batch in enumerate(batches):
-            between((start + len(indices) * done / len(batches)) / len(examples))
-            on_device = batch.to(ranks.device)
-            totals.add(on_device, output := forward(on_device))
-            spread += _moments(on_device, output)
+    for done, batch in loader.in_parts(whole, whole.weights_by(objective.weighting)):
+        between(done)
+        on_device = batch.to(ranks.device)
+        totals.add(on_device, output := forward(on_device, sequence_loss))
+        spread += _moments(on_device, output)
 
-    sums = totals.over_ranks()
-    targets = int(examples.target_counts.sum())
-    means = [total / targets for total in sums.statistics]
+    sums, counts = totals.over_ranks(), whole.target_counts[whole.is_counted]
+    means = [total / int(counts.sum()) for total in sums.statistics]
     loss = means[CROSS_ENTROPY]
     if not math.isfinite(loss + sums.loss):
         raise diverged(f"The evaluation loss at step {step} is not finite")
-    strided = _perplexity(sums.example_cross_entropy / len(examples)) if spec.evaluation.stride else None
+    strided = _perplexity(sums.example_cross_entropy / len(counts)) if spec.evaluation.stride else None
     return Scores(
         step=step,
         eval_loss=loss,
@@ -67,8 +64,9 @@ def evaluate(
         eval_accuracy=means[CORRECT],
         eval_entropy=means[ENTROPY],
         eval_strided_perplexity=strided,
-        eval_loss_error=_standard_error(loss, *ranks.sum(spread).tolist(), examples.target_counts),
+        eval_loss_error=_standard_error(loss, *ranks.sum(spread).tolist(), counts),
         **objective.scores(means),
+        **{f"eval_{name}": value for name, value in sums.figures.items()},
     )
 
 

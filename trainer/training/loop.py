@@ -28,6 +28,7 @@ from ..metrics.records import Records, Row
 from ..metrics.throughput import ThroughputMeter
 from ..objectives.head import CORRECT
 from ..objectives.objective import Objective
+from ..objectives.scorer import Scorer
 from ..objectives.totals import Sums, Totals
 from ..preparation.prepared import PreparedRun
 from ..runtime.reporting import Reporter
@@ -121,11 +122,12 @@ class Loop:
         # Seeded by the step, dropout after a resume is that of an unbroken run.
         torch.manual_seed(int(np.random.SeedSequence([training.seed, step.number, ranks.index]).generate_state(1)[0]))
         totals = Totals(ranks)
+        sequence_loss = self.objective.sequence_loss(step.batch, Scorer(self.engine.forward, self.loader, ranks))
         for batch in step.micro_batches:
             on_device = batch.to(ranks.device)
-            output = self.engine.forward(on_device)
+            output = self.engine.forward(on_device, sequence_loss)
             # A router's loss is a mean over one micro-batch, so it counts by that one's share of the step.
-            share = int(batch.example_shares.count_nonzero()) / step.targets
+            share = 0 if batch.is_dummy else len(batch.targets) / step.targets
             output = output._replace(router_loss=output.router_loss * share)
             self.engine.backward(output.loss + output.router_loss)
             totals.add(on_device, output)
@@ -139,7 +141,7 @@ class Loop:
 
     def _record(self, step: Step, update: StepResult, seconds: float) -> None:
         sums = update.sums
-        means = [total / step.targets for total in sums.statistics]
+        means = [total / max(1, step.counted_targets) for total in sums.statistics]
         readings = self.throughput.read(step, sums.computed_tokens, seconds)
         speed, left = readings["tokens_per_second"], readings["seconds_left"]
         self.state.record_step(sums.loss, step.examples, step.tokens, step.targets, seconds)
@@ -158,6 +160,7 @@ class Loop:
             **readings,
             "time": time.time(),
             **self.objective.metrics(means),
+            **sums.figures,
         }
         if self.engine.module.router_coefficient:
             row["router_loss"] = sums.router_loss

@@ -100,7 +100,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, precomputation: Pr
         fast_paths.take(FastPath.COMPILE)
 
     answerer = Answerer(model, run.tokenizer, ranks, run.host_bytes_per_rank, own_attention, execution.zero_stage == 3)
-    loader = loader_for(path, execution.micro_batch_tokens, ranks)
+    loader = loader_for(path, execution.micro_batch_tokens, ranks, keeps_groups=objective.compares_groups)
     placed = {name: _place_extra(name, extra[name], extra_paths[name], execution, ranks) for name in extra}
     progress = partial(precomputation.progress, Phase.CALIBRATING)
     objective.start(Setup(run, placed, loader, ranks, precomputation.notes, progress))
