@@ -33,7 +33,7 @@ class Request:
 
 
 def judge_request(grader: Judge, values: Values, endpoint: Endpoint) -> Request | Grade:
-    messages = [{"role": each.role, "content": values.fill(each.content)} for each in grader.messages]
+    messages = [{"role": each["role"], "content": values.fill(each["content"])} for each in grader.messages]
     if any(each["content"] is None for each in messages):
         return Grade(float(grader.range[0]))
     # Some chat templates refuse a second message of the user's, or a late one of the system's.

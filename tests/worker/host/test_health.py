@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.disks import away, read_only
+from tests.support.grading import graded_by
 from tests.support.jobs import add, failed, gpu_worker, offer, prepared, worker
 from tests.support.scripted_ranks import ScriptedRanks, ending, until_stopped
 from tests.support.servers import wait_until
@@ -169,3 +170,22 @@ def test_a_look_that_does_not_return_sets_the_worker_aside(bench):
     assert "has not answered" in wait_until(lambda: watch.report_if_hung() or bench.set_aside(), 30).message
     mended.set()
     wait_until(lambda: bench.set_aside() is None, 30)
+
+
+def test_a_job_gets_only_its_endpoints_and_waits_for_a_worker_that_has_them_and_for_their_return(bench):
+    endpoints = {name: {"url": f"https://{name}.example", "key": f"key-of-{name}"} for name in ("named", "other")}
+    job_id = prepared(bench.store, max_attempts=1, **graded_by({"type": "http", "endpoint": "named"}))
+    job, event = bench.run(bench.host(), job_id, ending(Finished()))
+    assert (job.status, job.is_refused, "TUNEYARD_GRADER_ENDPOINTS" in event.message) == ("queued", True, True)
+    sent = []
+
+    def script(ranks):
+        sent.append(ranks.request.model_dump_json())
+        yield
+        return failed("grader_unreachable")
+
+    job, _ = bench.run(bench.host(grader_endpoints=endpoints), job_id, script)
+    assert ("key-of-named" in sent[0], "key-of-other" in sent[0]) == (True, False)
+    assert (job.status, job.crashes_in_a_row, bench.set_aside()) == ("queued", 0, None)
+    (waiting,) = place(bench.store.tickets(), bench.store.workers.all(600), job.not_before - 1).waiting.values()
+    assert (waiting.code, waiting.message) == ("outage", "Because of grader_unreachable. It will be tried again.")

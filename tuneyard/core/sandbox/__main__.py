@@ -20,7 +20,7 @@ def _answer(module: str, name: str, needs: str, seconds: float, arguments: list[
     except MemoryError:
         return "memory", None
     except ModuleNotFoundError as error:
-        return "error", f'needs {error.name}, which is not installed; run pip install "tuneyard[graders]"'
+        return "error", f"needs {error.name}; install Tuneyard's `worker` or `service` extra"
     except Exception as error:
         return "error", f"failed with {type(error).__name__}: {str(error)[:200]}"
     finally:

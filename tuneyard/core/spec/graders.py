@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12.
 
 from .expressions import Lookup, parse_formula, parse_template
 from .types import Auto, ByType, Section, json_kind, one_of, refuse
@@ -153,11 +154,9 @@ class Similarity(_Comparison):
     """The first two compare characters, and the others words."""
 
 
-class JudgeMessage(Section):
+class JudgeMessage(TypedDict):
     role: Literal["system", "user", "assistant"]
-    """Who says it."""
     content: Template
-    """A template."""
 
 
 class _Remote(_Grader):
@@ -210,7 +209,7 @@ class Judge(_Remote):
             refuse("should be the worst score and then a higher one, such as [1, 5]", key="range")
         if not all(worst <= score <= best for score in (self.labels or {}).values()):
             refuse(f"has a score outside range, which is {worst:g} to {best:g}; change either", key="labels")
-        parts = (part for message in self.messages for part in parse_template(message.content))
+        parts = (part for message in self.messages for part in parse_template(message["content"]))
         if not any(isinstance(part, Lookup) and part.root == "sample" for part in parts):
             refuse(f"never shows the judge the answer; put {ANSWER} in it", key="prompt")
         return self
