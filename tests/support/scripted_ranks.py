@@ -6,7 +6,7 @@ from tuneyard.core.launch.watchdog import Watchdog
 from tuneyard.core.runs import Stopped, Summary
 
 SUMMARY = Summary.model_validate(
-    dict.fromkeys(Summary.model_fields.keys() - {"warnings"}, 1)
+    dict.fromkeys(Summary.model_fields.keys() - {"warnings", "scores"}, 1)
     | dict.fromkeys(("initial_eval", "final_eval", "exported_eval"))
 )
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.support.grader_server import GraderServer
 from tests.support.grids import full
 from tests.support.models import DONE, load_published
 from tests.support.rows import merged, read_jsonl, write_jsonl
@@ -144,6 +145,21 @@ def test_a_run_that_is_stopped_while_grading_ends_with_the_same_predictions(grad
     resumed = train(graded_spec(), out)
     assert resumed.summary.scores == tuned.summary.scores
     assert (out / runs.PREDICTIONS).read_bytes() == (tuned.output / runs.PREDICTIONS).read_bytes()
+
+
+def test_a_run_waits_out_its_metric_s_outage_but_not_an_answer_that_is_always_refused(graded_spec, out):
+    evaluation = {"graders": [{"type": "http", "endpoint": "checker"}], "metric": "score", "every_steps": 2}
+    request = request_for(graded_spec(evaluation=evaluation, training={"max_steps": 2}), out)
+    with GraderServer() as server:
+        request, usual = request.model_copy(update={"endpoints": server.endpoints()}), server.reply
+        server.reply = lambda asked: usual(asked) if len(server.received) <= 9 else (404, {})
+        assert run_stage(request).failure.code is ErrorCode.GRADER_UNREACHABLE
+        assert runs.checkpoint_steps(out) == [2]
+
+        server.reply = lambda asked: (404, {}) if asked.body["expected"] == "zz" else usual(asked)
+        assert isinstance(run_stage(request).outcome, runs.Finished)
+    score = run_stage(request.to_export()).summary.scores["http"]
+    assert (score.count, score.failed, score.base_count) == (6, 3, 9)
 
 
 def evaluation_of(model, data, output, **more):
