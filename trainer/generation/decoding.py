@@ -35,6 +35,8 @@ class SeededDraws:
     top_p: float
     vocabulary: int  # Logits past this pad the head, and are no tokens.
     repetition_penalty: float = 1
+    # If given, it gets the entropy behind each draw, by the request's seed followed by the token's place in its answer.
+    entropies: dict[tuple[int, ...], float] | None = None
     is_batched: ClassVar[bool] = True
 
     def draws(self, requests: Sequence[Request]) -> Tensor:
@@ -50,13 +52,17 @@ class SeededDraws:
             seen[row, request.prompt] = True
         return seen.to(device)
 
-    def choose(self, logits: Tensor, draws: Tensor, seen: Tensor) -> Tensor:
-        """Each row's next token, which is then noted as `seen`."""
+    def choose(self, logits: Tensor, draws: Tensor, seen: Tensor, requests: Sequence[Request], step: int) -> Tensor:
+        """The next token of each of the `requests`, which is then noted as `seen`."""
         logits, penalty = logits[:, : self.vocabulary].float(), self.repetition_penalty
-        if penalty == 1:
-            return self.pick(logits, draws)
-        tokens = self.pick(logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty)), draws)
-        seen.scatter_(1, tokens[:, None], True)
+        if penalty != 1:
+            logits = logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty))
+        if self.entropies is not None:
+            values = torch.special.entr(torch.softmax(logits / self.temperature, -1)).sum(-1).tolist()
+            self.entropies.update(zip(((*each.seed, each.drawn + step) for each in requests), values, strict=True))
+        tokens = self.pick(logits, draws)
+        if penalty != 1:
+            seen.scatter_(1, tokens[:, None], True)
         return tokens
 
     def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
@@ -73,10 +79,11 @@ class SeededDraws:
 
     @contextmanager
     def arguments(self, model: PreTrainedModel, requests: Sequence[Request]) -> Iterator[dict[str, Any]]:
-        draws, seen = iter(self.draws(requests).to(model.device)), self.seen(requests, model.device)
+        draws, seen = enumerate(self.draws(requests).to(model.device)), self.seen(requests, model.device)
 
         def leave_only_the_drawn(_input_ids: Tensor, scores: Tensor) -> Tensor:
-            tokens = self.choose(scores, next(draws), seen)
+            step, drawn = next(draws)
+            tokens = self.choose(scores, drawn, seen, requests, step)
             return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
         # The model's own penalties and cut-offs would change its distribution.

@@ -1,4 +1,4 @@
-"""The one way to generate: for samples, the teacher's data, grading and chat.
+"""The one way to generate: for samples, the teacher's data, grading, rollouts and chat.
 
 It calls `generate`, or takes its own fast path. transformers' continuous batching has one seed for all requests, so an
 answer would depend on its batch. It also runs the model in a thread of its own, where ZeRO-3's ranks could not keep in

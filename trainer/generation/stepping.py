@@ -45,7 +45,7 @@ def decode(
         logits = _read_prompts(model, prompts, cache)[rows]
         cache.keep(rows)
         for step in range(len(draws)):
-            tokens = decoding.choose(logits, draws[step], seen)
+            tokens = decoding.choose(logits, draws[step], seen, [requests[number] for number in batch], step)
             on_token(tokens)
             for number, token in zip(batch, tokens.tolist(), strict=True):
                 if number not in finished:

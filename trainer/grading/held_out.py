@@ -9,8 +9,9 @@ from tuneyard.core import runs
 from tuneyard.core.endpoints import Endpoint
 from tuneyard.core.errors import ErrorCode, RunError, Work
 from tuneyard.core.runs import Scores, WarningCode
+from tuneyard.core.spec.rewards import REWARD
 from tuneyard.grading.panel import Panel
-from tuneyard.grading.samples import Sample
+from tuneyard.grading.samples import Sample, total_reward
 from tuneyard.grading.summarising import GradedAnswer, GradedSet
 
 from ..generation.decoding import Request, likeliest
@@ -60,12 +61,16 @@ class Examiner:
         ]
         with Panel(exam.graders, self.endpoints) as panel:
             grades = grade_on_main(panel, samples, answerer.ranks, lambda: between(1), needed=exam.needed)
+        types = {each.label: str(each.type) for each in exam.graders}
+        if exam.reward_weights:
+            types = {REWARD: REWARD} | types
+            grades = [{REWARD: total_reward(own, exam.reward_weights)} | own for own in grades]
         rows = [
             GradedAnswer(source=exam.sources[each.file], line=each.line, **_shown(sample), grades=own)
             for each, sample, own in zip(asked, samples, grades, strict=True)
         ]
         graded = GradedSet(
-            types={each.label: each.type for each in exam.graders},
+            types=types,
             held_out=exam.questions.available,
             max_answer_tokens=exam.max_answer_tokens,
             answers=rows,

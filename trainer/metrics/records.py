@@ -33,26 +33,26 @@ class Records:
     """Only the main rank `writes`."""
 
     def __init__(self, output: Path, *, writes: bool) -> None:
-        self._output = output
+        self.output = output
         self._writes = writes
 
     def rewind(self, state: TrainingState) -> None:
         """Forget what came after the checkpoint, so that each step has one row when it is taken again."""
-        for name in (runs.METRICS, runs.SAMPLES) if self._writes else ():
+        for name in (runs.METRICS, runs.SAMPLES, runs.ROLLOUTS) if self._writes else ():
             rows = [
                 row
-                for row in read_rows(self._output / name)
-                if row["step"] <= (state.step if row.get("kind") == "train" else state.evaluated_step)
+                for row in read_rows(self.output / name)
+                if row["step"] <= (state.step if row.get("kind") == "train" or name == runs.ROLLOUTS else state.evaluated_step)
             ]
-            if name == runs.METRICS or (self._output / name).exists():
-                write_atomically(self._output / name, "".join(map(_encode, rows)))
+            if name == runs.METRICS or (self.output / name).exists():
+                write_atomically(self.output / name, "".join(map(_encode, rows)))
 
     def append(self, name: str, row: Row) -> None:
         if self._writes:
-            with (self._output / name).open("a", encoding="utf-8") as file:
+            with (self.output / name).open("a", encoding="utf-8") as file:
                 file.write(_encode(row))
 
     def sync(self) -> None:
         """Before a checkpoint, which must not outlive the rows that lead up to it."""
-        for path in self._output.glob("*.jsonl") if self._writes else ():
+        for path in self.output.glob("*.jsonl") if self._writes else ():
             sync(path)

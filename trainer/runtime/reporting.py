@@ -37,6 +37,11 @@ class Reporter:
             self.warnings.append(shown)
         self.send(Warned(warning=warning))
 
+    def warn_once(self, code: WarningCode, message: str) -> None:
+        """For a trouble that may come back at every step, in other words."""
+        if all(each.code is not code for each in self.warnings):
+            self.warn(code, message)
+
     def pass_on(self, warnings: Sequence[JobWarning]) -> None:
         for warning in warnings:
             if warning.to_show() not in self.warnings:

@@ -20,6 +20,7 @@ class ErrorCode(StrEnum):
     DATA_INVALID = "data_invalid"
     NO_TARGETS = "no_targets"
     NON_FINITE_LOSS = "non_finite_loss"
+    NO_SIGNAL = "no_signal"
     OUT_OF_MEMORY = "out_of_memory"
     DISK_FULL = "disk_full"
     RESUME_MISMATCH = "resume_mismatch"

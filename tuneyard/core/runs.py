@@ -28,6 +28,7 @@ LOG = "train.log"
 ALL_LOGS = "train*.log"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+ROLLOUTS = "rollouts.jsonl"
 PREDICTIONS = "predictions.jsonl"
 GRADING_REPORT = "grading_report.json"
 DATA_REPORT = "data_report.json"
@@ -115,6 +116,7 @@ class WarningCode(StrEnum):
     HELD_OUT_LOSS_ROSE = "held_out_loss_rose"
     SCORE_FELL = "score_fell"
     GRADING = "grading"
+    NO_SIGNAL = "no_signal"
 
 
 class JobWarning(BaseModel):

@@ -1,5 +1,6 @@
 """What a grader is given, and what it gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -51,3 +52,13 @@ class GraderError(Exception):
     def __init__(self, cause: Cause, message: str, *, is_outage: bool = False) -> None:
         super().__init__(message)
         self.grade = Grade(None, message, is_outage, cause=cause)
+
+
+def total_reward(grades: Mapping[str, Grade], weights: Mapping[str, float]) -> Grade:
+    """The weighted sum, which fails if any of its terms has."""
+    total = 0.0
+    for name, weight in weights.items():
+        if (score := grades[name].score) is None:
+            return Grade(None, f"{name}: {grades[name].error}", grades[name].is_outage)
+        total += weight * score
+    return Grade(total)

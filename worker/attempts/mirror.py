@@ -26,7 +26,7 @@ from tuneyard.core.storage.s3_client import PART_BYTES, S3MissingError
 log = logging.getLogger(__name__)
 
 # These are appended to. Every other file is only ever replaced by another.
-_GROWING = (runs.ALL_LOGS, runs.METRICS, runs.SAMPLES, f"{runs.TENSORBOARD}/*")
+_GROWING = (runs.ALL_LOGS, runs.METRICS, runs.SAMPLES, runs.ROLLOUTS, f"{runs.TENSORBOARD}/*")
 _STAGING = ".uploading"
 
 

@@ -25,7 +25,7 @@ _ADVICE = {
     Work.FORWARD_BACKWARD: "Resume it with more or larger {devices}, or use a lower data.max_length, LoRA or a smaller "
     "model.",
     Work.EVALUATION: "Resume it with larger {devices}, or use a lower data.max_length or a smaller model.",
-    Work.ANSWERING: "Resume it with larger {devices}, or lower evaluation.max_answer_tokens.",
+    Work.ANSWERING: "Resume it with larger {devices}, or allow shorter answers.",
     Work.SAMPLING: "Resume it with larger {devices}, or use shorter evaluation.prompts or a lower "
     "evaluation.sampling.max_new_tokens.",
     Work.EXPORT: "The export needs one copy of the model. Free some memory or use a larger machine, and resume it.",

@@ -12,7 +12,7 @@ from .places import Place
 # The files that a new attempt takes over, beside the checkpoints and the precomputation.
 CARRIED_FILES = (
     *(runs.RESOLVED_SPEC, runs.DATA_REPORT, runs.TEACHER_DATA, runs.HELD_OUT_TEACHER_DATA),
-    *(runs.METRICS, runs.SAMPLES, runs.ALL_LOGS),
+    *(runs.METRICS, runs.SAMPLES, runs.ROLLOUTS, runs.ALL_LOGS),
 )
 
 
