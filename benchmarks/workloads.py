@@ -20,7 +20,7 @@ TIMED_STEPS = 7
 STEPS = WARM_UP_STEPS + TIMED_STEPS
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
-_PROMPT_SHARE = 0.35
+PROMPT_SHARE = 0.35
 
 
 @dataclass(frozen=True)
@@ -146,16 +146,19 @@ def write_random_examples(workload: Workload, path: Path) -> None:
         # Twice what the steps need, so that the peer's packing has enough to fill every row.
         for _ in range(2 * STEPS * workload.examples_per_step):
             ids = [rng.randrange(3, workload.shape["vocab_size"]) for _ in range(next(lengths))]
-            prompt, ids = len(prefix) + int(_PROMPT_SHARE * len(ids)), [*prefix, *ids][: workload.longest]
+            prompt, ids = len(prefix) + int(PROMPT_SHARE * len(ids)), [*prefix, *ids][: workload.longest]
             file.write(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}) + "\n")
+
+
+def chat_model_folder() -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(CHAT_MODEL, revision=_CHAT_COMMIT, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def _write_chats(workload: Workload, folder: Path, chats: Path) -> None:
     """With the real model. The chats are tokenized here, so that all get the same targets."""
-    from huggingface_hub import snapshot_download
-
-    snapshot = snapshot_download(CHAT_MODEL, revision=_CHAT_COMMIT, allow_patterns=["*.json", "model.safetensors"])
-    (folder / "model").symlink_to(snapshot)
+    (folder / "model").symlink_to(chat_model_folder())
     model = {"name": CHAT_MODEL, "revision": _CHAT_COMMIT}
     spec = {"model": model, "data": {"train": str(chats), "max_length": workload.longest}}
     rows, _ = tokenize(spec, {str(chats): chats}, folder)

@@ -25,7 +25,7 @@ _WAIT_SECONDS = 10
 _SAVED_STEP = 30
 
 
-def _judged(kit: Kit, is_met: bool, text: str, aim: str | None, **figures: object) -> Finding:
+def judged(kit: Kit, is_met: bool, text: str, aim: str | None, **figures: object) -> Finding:
     if kit.is_rehearsal or aim is None:
         return Finding("ok", text, figures)
     return Finding("ok" if is_met else "missed", f"{text} The aim: {aim}.", figures)
@@ -52,7 +52,7 @@ def _compare(name: str, aim: float | None, kit: Kit, workload: str = "1b") -> It
     text = f"{ratio:.3f} times the speed; {describe(ours)} against {_PEERS[case.against]} {describe(peer)}{setting}."
     is_met = ratio >= (aim or 0) and not (case.within_peer_memory and ours.peak_gib > peer.peak_gib)
     wanted = aim and f"{aim} times{', in no more memory' if case.within_peer_memory else ''}"
-    yield _judged(kit, is_met, text, wanted, ratio=ratio, ours=speed(ours), peer=speed(peer))
+    yield judged(kit, is_met, text, wanted, ratio=ratio, ours=speed(ours), peer=speed(peer))
 
 
 def _train(bench: Bench, changes: dict[str, object], steps: int, output: Path) -> Rows:
@@ -84,7 +84,7 @@ def long_example(kit: Kit) -> Iterator[Finding]:
     ours = bench.run_once("auto", partial(_train, bench, CASES["auto"].ours, 2))
     text = f"An example of {ours.rows[-1]['tokens']:,} tokens trained in {ours.peak_gib:.1f} GiB. {_memory(ours)}"
     figures = {"peak_gib": ours.peak_gib, "estimate_gib": ours.estimate_gib}
-    yield _judged(kit, ours.peak_gib * 2**30 < _CARD_BYTES, text, "80 GB", **figures)
+    yield judged(kit, ours.peak_gib * 2**30 < _CARD_BYTES, text, "80 GB", **figures)
 
 
 def start(kit: Kit) -> Iterator[Finding]:
@@ -106,7 +106,7 @@ def start(kit: Kit) -> Iterator[Finding]:
         yield Finding("failed", f"{text.format(*seconds)} {kit.forks.complaints[0]}", {"seconds": seconds})
     else:
         is_met = max(seconds[1:]) < _START_SECONDS
-        yield _judged(kit, is_met, text.format(*seconds), f"under {_START_SECONDS} s", seconds=seconds)
+        yield judged(kit, is_met, text.format(*seconds), f"under {_START_SECONDS} s", seconds=seconds)
 
 
 def _parameters(workload: Workload) -> int:
@@ -135,7 +135,7 @@ def _checkpoint_wait(kit: Kit, name: str) -> Finding:
         f"three steps lost {slowed:.2f} s."
     )
     text += "" if kit.is_rehearsal else f" Extrapolated to 8B on one GPU, not measured: {for_8b:.1f} s."
-    return _judged(
+    return judged(
         kit, for_8b < _WAIT_SECONDS, text, f"under {_WAIT_SECONDS} s for 8B", wait=wait, parameters=parameters
     )
 

@@ -62,8 +62,8 @@ def plain_rates(training, steps):
     return [training["learning_rate"] * factor for factor in factors]
 
 
-def plain_train(model, rows, spec, batches=None, teacher=None, after_step=lambda step: None):
-    """Trains `model` in place, and returns each step's loss, gradient norm and rate."""
+def plain_train(model, rows, spec, batches=None, teacher=None, after_step=lambda step: None, objective=None):
+    """Trains `model` in place, and returns each step's loss, gradient norm and rate. `objective` takes a batch."""
     training, loss = spec["training"], spec.get("loss", {})
     size = training["batch_size"]
     batches = batches or [rows[start : start + size] for start in range(0, len(rows), size)] * training.get("epochs", 1)
@@ -76,7 +76,10 @@ def plain_train(model, rows, spec, batches=None, teacher=None, after_step=lambda
     history = {"loss": [], "grad_norm": [], "learning_rate": plain_rates(training, len(batches))}
     model.train()
     for batch, rate in zip(batches, history["learning_rate"], strict=True):
-        value = plain_objective([example_losses(model, row, loss, teacher) for row in batch], loss)
+        if objective is None:
+            value = plain_objective([example_losses(model, row, loss, teacher) for row in batch], loss)
+        else:
+            value = objective(batch)
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         value.backward()

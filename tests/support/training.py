@@ -136,6 +136,7 @@ def _rank(request, scratch, rank, before, plots):
     os.dup2(log, 2)
     if not plots:
         drawing._PLOTS.clear()
+        drawing._PREFERENCE_PLOTS.clear()
     if before is not None:
         before()
     status = run_rank(request, scratch, events)

@@ -15,7 +15,7 @@ from .micro_batch import MicroBatch, collate, collate_shared
 from .steps import Indices, groups_of
 from .weights import Rule, example_weights
 
-_BUNDLES_PER_DEAL = 1024
+BUNDLES_PER_DEAL = 1024
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,9 @@ class Batch:
 
     @cached_property
     def is_counted(self) -> NDArray[np.bool_]:
-        """Whether each example is in the head's statistics, such as accuracy. A rejected answer is not."""
-        return ~self.examples.is_rejected[self.indices]
+        """Whether each example is in the head's statistics. Rejected answers are not, unless all are."""
+        is_rejected = self.examples.is_rejected[self.indices]
+        return is_rejected if is_rejected.all() else ~is_rejected
 
     def weights_by(self, weighting: Rule) -> NDArray[np.float64]:
         if self.weights is not None:
@@ -98,8 +99,8 @@ class Loader:
     def in_parts(self, batch: Batch, weights: NDArray[np.float64]) -> Iterator[tuple[float, MicroBatch]]:
         """For a batch of any size, since dealing takes quadratic time. Each comes with the share that is done."""
         count = len(batch.bundles)
-        for first in range(0, count, _BUNDLES_PER_DEAL):
-            part = replace(batch, bundles=batch.bundles[first : first + _BUNDLES_PER_DEAL])
+        for first in range(0, count, BUNDLES_PER_DEAL):
+            part = replace(batch, bundles=batch.bundles[first : first + BUNDLES_PER_DEAL])
             dealt = list(self.micro_batches(part, weights))
             for done, micro_batch in enumerate(dealt):
                 yield (first + len(part.bundles) * done / len(dealt)) / count, micro_batch

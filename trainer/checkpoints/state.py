@@ -8,7 +8,9 @@ from tuneyard.core.spec import Spec
 
 def shortfall(scores: Scores, spec: Spec) -> float:
     """The figure that the run is judged by, turned so that lower is better."""
-    return -scores.graded[spec.metric] if spec.is_judged_by_grader else float(getattr(scores, spec.metric))
+    if spec.is_judged_by_grader:
+        return -scores.graded[spec.metric]
+    return float(getattr(scores, spec.metric)) * (-1 if spec.metric == "eval_preference_accuracy" else 1)
 
 
 class TrainingState(BaseModel):

@@ -25,6 +25,7 @@ from .examples import Examples, ExampleWriter, Indices, members
 from .mixing import choose_held_out, fair_shares, weighted, with_held_out
 from .report.counting import RowCounter
 from .report.counts import DataReport, SourceReport, SplitReport
+from .report.preferences import count_preferences
 from .sources.files import DataFile, Split
 
 
@@ -109,6 +110,10 @@ class Builder:
             counter.with_examples(eval_report, held_out)
 
         train = self._mix("train", folder, written, kept, report)
+        if feedback := self._spec.loss.feedback:
+            report.preferences = count_preferences(feedback, train, report)
+            if held_out is not None:
+                eval_report.preferences = count_preferences(feedback, held_out, eval_report)
         full = DataReport(max_length=self._encoder.max_length, **dict(report))
         if held_out is not None:
             full.eval = eval_report
@@ -236,9 +241,13 @@ class Builder:
                 counter.leave_unused(file, row.line)
             elif outcome.examples:
                 starts.append(writer.count)
+                is_group = outcome.shape == "chat" or outcome.last_is_rejected
                 for number, example in enumerate(outcome.examples, 1):
-                    full_length = outcome.full_length if number == len(outcome.examples) else 0
-                    writer.add(example, file, row.line, full_length, continues=number > 1 and outcome.shape == "chat")
+                    is_last = number == len(outcome.examples)
+                    full_length, rejected = outcome.full_length * is_last, outcome.last_is_rejected and is_last
+                    writer.add(
+                        example, file, row.line, full_length, continues=number > 1 and is_group, rejected=rejected
+                    )
                 counter.shapes[outcome.shape] += 1
                 counter.end_ids |= outcome.end_ids
                 counter.note(file, row.line, outcome.notes)

@@ -30,7 +30,8 @@ def print_data(console: Console, data: PreparedData) -> None:
     _heading(console, "Examples, with the trained tokens between [[ and ]]")
     for preview in report.previews:
         size = f"{counted(preview.tokens, 'token')}, {counted(preview.targets, 'target')}"
-        _print(console, f"{preview.source}, {preview.unit} {preview.line}: {size}", style="dim")
+        answer = f", {preview.answer}" if preview.answer else ""
+        _print(console, f"{preview.source}, {preview.unit} {preview.line}{answer}: {size}", style="dim")
         console.print(_highlighted(preview), end="\n\n", soft_wrap=True)
 
 
@@ -53,7 +54,7 @@ def _print_split(console: Console, title: str, split: SplitReport) -> None:
         _print(console, f"and {counted(len(split.files) - 5, 'more file')}")
     if mix := split.describe_mix():
         _print(console, "In an epoch:", *(f"  {line}" for line in mix))
-    _print(console, split.counts(), f"Duplicates: {split.duplicates:,}")
+    _print(console, split.counts(), *split.describe_preferences(), f"Duplicates: {split.duplicates:,}")
     _print(console, *describe_groups("Duplicate", split.duplicate_rows))
     _print(console, *split.problems(), style="yellow")
 

@@ -43,8 +43,26 @@ def members(starts: Indices, count: int, chosen: Indices) -> Indices:
     return items
 
 
-def digest_of(example: Tokens) -> int:
-    return xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes())
+def digest_of(example: Tokens, *, rejected: bool = False) -> int:
+    return xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + example.labels.tobytes(), seed=int(rejected))
+
+
+def _metadata(
+    example: Tokens, file: int = 0, line: int = 0, full_length: int = 0, continues: bool = False, rejected: bool = False
+) -> tuple[int, ...]:
+    length, targets = len(example.input_ids), int(np.count_nonzero(example.labels != IGNORE_INDEX))
+    digest = digest_of(example, rejected=rejected)
+    return length, targets, max(length, full_length), file, line, digest, continues, rejected
+
+
+def _record_batch(examples: Sequence[Tokens], metadata: Sequence[tuple[int, ...]]) -> pa.RecordBatch:
+    offsets = np.cumsum([0, *(len(example.input_ids) for example in examples)], dtype=np.int32)
+    lists = [
+        pa.ListArray.from_arrays(offsets, np.concatenate([getattr(example, name) for example in examples]))
+        for name in ("input_ids", "labels")
+    ]
+    columns = zip(zip(*metadata, strict=True), _METADATA.values(), strict=True)
+    return pa.record_batch(lists + [pa.array(column, kind) for column, kind in columns], schema=_SCHEMA)
 
 
 class ExampleWriter:
@@ -78,27 +96,17 @@ class ExampleWriter:
         rejected: bool = False,
     ) -> None:
         """With `continues`, it joins the group of the example before."""
-        length = len(example.input_ids)
-        targets = int(np.count_nonzero(example.labels != IGNORE_INDEX))
         self._examples.append(example)
-        digest = digest_of(example) ^ rejected
-        self._metadata.append((length, targets, max(length, full_length), file, line, digest, continues, rejected))
+        self._metadata.append(_metadata(example, file, line, full_length, continues, rejected))
         self.count += 1
-        self._tokens += length
+        self._tokens += len(example.input_ids)
         if self._tokens >= self._batch_tokens or len(self._examples) >= _BATCH_EXAMPLES:
             self._flush()
 
     def _flush(self) -> None:
         if not self._examples:
             return
-        offsets = np.cumsum([0, *(len(example.input_ids) for example in self._examples)], dtype=np.int32)
-        lists = [
-            pa.ListArray.from_arrays(offsets, np.concatenate([getattr(example, name) for example in self._examples]))
-            for name in ("input_ids", "labels")
-        ]
-        columns = zip(*self._metadata, strict=True)
-        metadata = [pa.array(column, kind) for column, kind in zip(columns, _METADATA.values(), strict=True)]
-        self._writer.write_batch(pa.record_batch(lists + metadata, schema=_SCHEMA))
+        self._writer.write_batch(_record_batch(self._examples, self._metadata))
         self._examples, self._metadata, self._tokens = [], [], 0
 
 
@@ -123,13 +131,22 @@ class Examples:
         # A subset may lack a group's earlier examples.
         self._continues = self.column("continues") & (np.diff(self._rows, prepend=self._rows[:1]) == 1)
 
+    @classmethod
+    def of(cls, examples: Sequence[Tokens]) -> Self:
+        """In memory, each a group of its own."""
+        return cls(pa.Table.from_batches([_record_batch(examples, list(map(_metadata, examples)))]))
+
     def __len__(self) -> int:
         return len(self._rows)
 
     @cached_property
     def group_starts(self) -> Indices:
-        """Where each group begins. A group is one chat's examples, which train together, or else a single example."""
+        """Where each group begins. A group trains together: one chat's examples, a pair, or else a single example."""
         return np.flatnonzero(~self._continues)
+
+    @cached_property
+    def digests(self) -> NDArray[np.uint64]:
+        return self.column("digest")
 
     @cached_property
     def is_rejected(self) -> NDArray[np.bool_]:

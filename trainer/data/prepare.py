@@ -20,12 +20,14 @@ from .cache import cached_folder, code_identity, keep_for
 from .chat.answers import AnswerFormat
 from .chat.templates import default_template
 from .encoding.parallel import max_threads
+from .encoding.preferences import PreferenceEncoder
 from .encoding.prompts import PromptEncoder
 from .encoding.row_encoder import RowEncoder
 from .examples import Examples
 from .questions import Questions, QuestionWriter, choose_rows
 from .report.counts import DataReport
 from .report.findings import fatal_error, for_user, has_chats, job_warnings
+from .report.preferences import label_warnings
 from .report.previews import previews
 from .size_limits import SizeLimits
 from .sources.files import Sources, Split
@@ -86,7 +88,8 @@ def prepare_data(
     has no template, it gets the default one. `grades` is the set that the questions come from, and `as_prompts` takes
     rows without their answers.
     """
-    encoder = (PromptEncoder if as_prompts else RowEncoder)(spec, text_encoder(tokenizer), context, vocab_size)
+    with_answers = PreferenceEncoder if spec.loss.feedback else RowEncoder
+    encoder = (PromptEncoder if as_prompts else with_answers)(spec, text_encoder(tokenizer), context, vocab_size)
     if (spec.evaluation.stride or 0) > (window := encoder.part_length):
         raise RunError(
             ErrorCode.INVALID_SPEC,
@@ -104,7 +107,8 @@ def prepare_data(
 
     def checked_report(manifest: CacheManifest) -> DataReport:
         names, origins = [file.name for file in sources.files], [file.source_name for file in sources.files]
-        report = for_user(manifest.report, names, origins, sources.warnings + of_template(manifest.report))
+        warnings = sources.warnings + of_template(manifest.report) + label_warnings(manifest.report, spec)
+        report = for_user(manifest.report, names, origins, warnings)
         if error := fatal_error(report, spec):
             on_report(report)
             raise error
@@ -159,7 +163,7 @@ def prepare_data(
     report = checked_report(manifest)
     if has_chats(report) and not tokenizer.chat_template:
         tokenizer.chat_template = default_template(tokenizer)
-    report.previews = previews(train, report.files, tokenizer)
+    report.previews = previews(train, report.files, tokenizer, spec.loss.feedback)
     on_report(report)
     questions, graded = None, train if grades == "train" else held_out
     origin: Split = "train" if spec.data.eval is None else "eval"
@@ -194,6 +198,7 @@ def _key(spec: Spec, encoder: RowEncoder, vocab_size: int, content: str) -> str:
         spec.training.seed if any(each.weight % 1 for each in sources) else None,
         spec.graded_columns,
         encoder.needs_response,
+        spec.loss.feedback,
         spec.model_options.special_tokens,
         encoder.encoder.leading_ids.tolist(),
         sorted((name, str(token)) for name, token in encoder.encoder.tokenizer.special_tokens_map.items()),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuneyard.grading.samples import Question
-from tuneyard.reading.records import IGNORE_INDEX, Chat, Record, Tokens, UnusableRowError
+from tuneyard.reading.records import IGNORE_INDEX, Chat, Labelled, Pair, Record, Tokens, UnusableRowError
 
 from .chat.answers import AnswerFormat
 from .encoding.row_encoder import RowEncoder
@@ -40,7 +40,7 @@ def origins(examples: Examples, indices: Indices) -> list[Origin]:
 
 def choose_rows(examples: Examples, most: int | None, seed: int) -> tuple[set[Origin], int]:
     """Up to `most` of the rows behind the examples, and how many there are."""
-    firsts = examples.group_starts
+    firsts = examples.group_starts[~examples.is_rejected[examples.group_starts]]  # An undesirable row expects nothing.
     rows = np.stack([examples.column(name)[firsts].astype(np.uint64) for name in ("file", "line", "digest")], axis=1)
     distinct = firsts[np.sort(np.unique(rows, axis=0, return_index=True)[1])]
     return set(origins(examples, np.random.RandomState(seed).permutation(distinct)[:most])), len(distinct)
@@ -99,6 +99,7 @@ class QuestionWriter:
     def _ask(self, record: Record, example: Tokens) -> tuple[list[int], int, Question] | None:
         """None for plain text that is no prompt, and where the prompt leaves no room."""
         asked = None
+        record = record.chosen if isinstance(record, Pair) else record.chat if isinstance(record, Labelled) else record
         with suppress(UnusableRowError):
             if isinstance(record, Chat):
                 asked = self._of_chat(record)

@@ -27,6 +27,18 @@ from .vllm_serving import Serving
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _SECTIONS = ("model", "data", "loss", "batching", "adapter", "compression", "training", "checkpoint", "evaluation")
+# By a column's title, its score and its digits.
+_SCORES = {
+    "Held-out loss": ("eval_loss", 4),
+    "Perplexity": ("eval_perplexity", 3),
+    "Token accuracy": ("eval_accuracy", 4),
+}
+_PREFERENCE_SCORES = {
+    "Held-out loss": ("eval_objective", 4),
+    "Preference accuracy": ("eval_preference_accuracy", 4),
+    "Margin": ("eval_margin", 4),
+    "Perplexity of the preferred answers": ("eval_perplexity", 3),
+}
 
 
 class Saved(NamedTuple):
@@ -93,8 +105,10 @@ class ModelCard:
             return [opening, *(["This step was not evaluated."] if state.last_eval else [])]
         rows = {"Before the first step": state.initial_eval} if self.step else {}
         rows["Merged with this adapter" if for_adapter else "This model"] = scores
-        table = ["| | Held-out loss | Perplexity | Token accuracy |", "|---|---|---|---|"] + [
-            f"| {title} | {each.eval_loss:.4f} | {each.eval_perplexity:.3f} | {each.eval_accuracy:.4f} |"
+        columns = _SCORES if scores.eval_preference_accuracy is None else _PREFERENCE_SCORES
+        shown = {title: column for title, column in columns.items() if getattr(scores, column[0]) is not None}
+        table = [f"| | {' | '.join(shown)} |", "|---" * (1 + len(shown)) + "|"] + [
+            f"| {title} | {' | '.join(f'{getattr(each, name):.{digits}f}' for name, digits in shown.values())} |"
             for title, each in rows.items()
             if each is not None
         ]

@@ -26,6 +26,15 @@ _PLOTS = {
     "accuracy": ("Token accuracy", {"accuracy": "training", "eval_accuracy": "evaluation"}),
     "speed": ("Tokens per second", {"tokens_per_second": "training"}),
 }
+# Beside or in place of those. `eval_loss` is a cross-entropy, which says little of a preference loss.
+_PREFERENCE_PLOTS = {
+    "loss": ("Loss", {"loss": "training", "eval_objective": "evaluation"}),
+    "margin": ("Reward margin", {"margin": "training", "eval_margin": "evaluation"}),
+    "preference_accuracy": (
+        "Preference accuracy",
+        {"preference_accuracy": "training", "eval_preference_accuracy": "evaluation"},
+    ),
+}
 _COLOURS = {"training": "#2a6fb0", "training cross-entropy": "#3f9b6d", "evaluation": "#d9701a"}
 
 
@@ -62,7 +71,8 @@ def draw_plots(output: Path) -> None:
     if len(rows) < 2:
         return
     (output / runs.PLOTS).mkdir(exist_ok=True)
-    for name, (title, legends) in _PLOTS.items():
+    has_preferences = any("preference_accuracy" in row for row in rows)
+    for name, (title, legends) in (_PLOTS | (_PREFERENCE_PLOTS if has_preferences else {})).items():
         image = io.BytesIO()
         build_figure(title, legends, rows).savefig(image, format="png", dpi=110)
         write_atomically(output / runs.PLOTS / f"{name}.png", image.getvalue())

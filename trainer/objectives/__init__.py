@@ -8,6 +8,7 @@ from .objective import Objective
 
 
 def build_objective(options: Loss) -> Objective:
-    """Each type that the spec allows has a module of its name here, with a `build`."""
-    objective: Objective = import_module(f"{__name__}.{options.type}").build(options)
+    """Each type that the spec allows has a module of its name here, with a `build`. The preference losses share one."""
+    module = "preferences" if options.feedback else options.type
+    objective: Objective = import_module(f"{__name__}.{module}").build(options)
     return objective

@@ -40,13 +40,21 @@ class Objective:
     extra_models: ClassVar[Mapping[str, Callable[[PreparedRun], Recipe]]] = {}
     # Whether its loss compares a group's examples, which must then share a micro-batch.
     compares_groups: ClassVar[bool] = False
+    has_dropout: ClassVar[bool] = True  # Where the model has any.
 
     def without_extra_models(self) -> "Objective":
         """What scores a model outside the loop, as for the compression report."""
         return self
 
+    def needs_starting_model(self, run: PreparedRun, result_store: ResultStore, ranks: Ranks) -> bool:
+        """Take up what it has stored about the model before the first step, and say if any is missing. Collective."""
+        return False
+
     def start(self, setup: Setup) -> None:
         """Take the extra models, and precompute what the loss needs. Collective."""
+
+    def score_starting_model(self, training: Scorer, evaluating: Scorer, progress: Callable[[float], None]) -> None:
+        """If it needs to. The scorers run that model as a step does, and as an evaluation does. Collective."""
 
     def step_source(self, run: PreparedRun, loader: Loader) -> StepSource:
         return PlannedSteps(run.data.train, run.plan, loader)

@@ -112,7 +112,7 @@ class FitCheck:
     def _shorter_examples(self, job: Workload, budget: MemoryBudget) -> Iterator[str]:
         length = 1 << job.longest.bit_length()
         while (length := length // 2) >= FEWEST_TOKENS:
-            if self._fits(replace(job, longest=length), budget):
+            if self._fits(replace(job, longest=length, pair_tokens=min(job.pair_tokens, 2 * length)), budget):
                 yield f"data.max_length: {length}"
                 return
 

@@ -64,6 +64,12 @@ class Workload:
     trains: bool = True
     needs_whole_model: bool = False  # On each device, to calibrate or generate.
     group_tokens: int = 0  # Of the largest group, if any has several examples that could share their start.
+    pair_tokens: int = 0  # Of the largest pair, which is never split.
+
+    @property
+    def unsplit_tokens(self) -> int:
+        """What a micro-batch must hold, however small its capacity."""
+        return max(self.longest, self.pair_tokens)
 
     @property
     def local_ranks(self) -> int:
@@ -104,7 +110,7 @@ class HostMemory(NamedTuple):
 
 def estimate_memory(plan: Execution, job: Workload) -> Memory:
     size = job.size
-    tokens = max(min(plan.micro_batch_tokens, job.share_tokens), job.longest)
+    tokens = max(min(plan.micro_batch_tokens, job.share_tokens), job.unsplit_tokens)
     gradients, reducing, step = _gradients(plan, job)
     # In fp32, stage 3 updates its slices of the weights themselves.
     has_master = size.bytes_per_value < 4 or plan.zero_stage < 3

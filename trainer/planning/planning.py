@@ -46,6 +46,8 @@ def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None 
     spec, groups = run.spec, np.sort(run.plan.group_lengths)
     resources, longest = resources or spec.resources, int(run.data.train.lengths.max())
     longest_step = int(groups[-run.plan.batch_size :].sum())
+    has_pairs, is_padded = spec.loss.feedback == "pairs", spec.batching == "pad"
+    has_chats_to_share = len(groups) < len(run.data.train) and not is_padded and not has_pairs
     return Workload(
         size,
         resources.ranks,
@@ -55,7 +57,8 @@ def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None 
         nodes=resources.nodes,
         trains=run.plan.total_steps > 0,
         needs_whole_model=bool(spec.compression or (spec.data.from_teacher and not spec.teacher_options)),
-        group_tokens=int(groups[-1]) if len(groups) < len(run.data.train) and spec.batching != "pad" else 0,
+        group_tokens=int(groups[-1]) if has_chats_to_share else 0,
+        pair_tokens=has_pairs * (2 * longest if is_padded else int(groups[-1])),
     )
 
 
@@ -64,7 +67,7 @@ def should_share_prefixes(run: PreparedRun, plan: Execution) -> bool:
     wanted = run.spec.resources
     if wanted.share_prefixes != "auto":
         return wanted.share_prefixes
-    if repeated_share(run.data.train, plan.micro_batch_tokens) >= _WORTH_SHARING:
+    if run.spec.loss.feedback == "pairs" or repeated_share(run.data.train, plan.micro_batch_tokens) >= _WORTH_SHARING:
         return True
     loader = Loader(0, wanted.ranks, plan.micro_batch_tokens, packed=True, multiple=1, shares_prefixes=True)
     steps = range(1, min(run.plan.steps_per_epoch, _SAMPLED_STEPS) + 1)

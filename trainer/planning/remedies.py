@@ -37,13 +37,13 @@ def remedies(wanted: Resources, plan: Execution, job: Workload, budget: MemoryBu
     can_recompute = job.size.can_recompute and not plan.gradient_checkpointing
     holding_less = _next_layout(plan, job, budget, lambda memory: memory.resident)
     choices = {
-        Work.FORWARD_BACKWARD: with_tokens(fewer_tokens(plan.micro_batch_tokens, job.longest))
+        Work.FORWARD_BACKWARD: with_tokens(fewer_tokens(plan.micro_batch_tokens, job.unsplit_tokens))
         or (replace(plan, gradient_checkpointing=True) if can_recompute else None)
         or _next_layout(plan, job, budget, lambda memory: memory.resident + memory.activations),
         Work.OPTIMIZER_STEP: _next_layout(plan, job, budget, lambda memory: memory.resident + memory.step),
         Work.EVALUATION: with_tokens(fewer_tokens(plan.micro_batch_tokens)) or holding_less,
         # With a plan, this is the objective's precomputation, which comes before the engine.
-        Work.CALIBRATION: with_tokens(fewer_tokens(plan.micro_batch_tokens, job.longest)),
+        Work.CALIBRATION: with_tokens(fewer_tokens(plan.micro_batch_tokens, job.unsplit_tokens)),
         **dict.fromkeys((Work.LOADING, Work.SAMPLING, Work.ANSWERING, Work.CHECKPOINT), holding_less),
     }
     return Planned(used=settled(plan), smaller={work: settled(each) for work, each in choices.items() if each})

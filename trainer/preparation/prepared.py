@@ -44,9 +44,9 @@ class PreparedRun:
 
     @property
     def longest(self) -> int:
-        return max(
-            int(examples.lengths.max()) for examples in (self.data.train, self.data.eval) if examples is not None
-        )
+        longest = max(int(each.lengths.max()) for each in (self.data.train, self.data.eval) if each is not None)
+        # KTO also scores one row's prompt with another's answer.
+        return min(2 * longest, self.data.report.max_length) if self.spec.loss.feedback == "labels" else longest
 
 
 def make_recipe(run: PreparedRun) -> Recipe:

@@ -13,7 +13,7 @@ from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import write_atomically
 from tuneyard.core.jobs.migrations import FIRST_MAX_LENGTH, from_format_1
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import PreferenceLoss, Spec
 
 from ..modeling.source import ModelSource
 
@@ -113,9 +113,7 @@ def resolve_defaults(spec: Spec, *, contexts: dict[str, int | None], precision: 
         max_length = context
     learning_rate = spec.training.learning_rate
     if learning_rate == "auto":
-        methods = (spec.adapter, spec.compression, spec.loss)
-        published = filter(None, (getattr(method, "published_learning_rate", None) for method in methods))
-        learning_rate = next(published, _PLAIN_LEARNING_RATE) / (5 if spec.training.optimizer == "lion" else 1)
+        learning_rate = _usual_learning_rate(spec) / (5 if spec.training.optimizer == "lion" else 1)
     return spec.model_copy(
         update={
             "data": spec.data.model_copy(update={"max_length": max_length}),
@@ -123,6 +121,14 @@ def resolve_defaults(spec: Spec, *, contexts: dict[str, int | None], precision: 
             "evaluation": spec.evaluation.model_copy(update={"metric": spec.metric}),
         }
     )
+
+
+def _usual_learning_rate(spec: Spec) -> float:
+    if isinstance(spec.loss, PreferenceLoss):
+        return round(spec.loss.own_learning_rate * (10 if spec.adapter else 1), 12)
+    methods = (spec.adapter, spec.compression, spec.loss)
+    published = filter(None, (getattr(method, "published_learning_rate", None) for method in methods))
+    return next(published, _PLAIN_LEARNING_RATE)
 
 
 def with_choices(options: Options, choices: Mapping[str, Any]) -> Options:

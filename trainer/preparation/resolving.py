@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.launch.metering import Activity
 from tuneyard.core.runs import RunRequest
-from tuneyard.core.spec import ModelOptions, Spec
+from tuneyard.core.spec import CrossEntropyLoss, ModelOptions, Spec
 
 from ..batching.steps import StepPlan
 from ..compression import compression_method
@@ -133,7 +133,8 @@ def _fit_compression(spec: Spec, config: PreTrainedConfig) -> tuple[Spec, list[s
 def _with_run_length(spec: Spec, train: Examples, earlier: ResolvedSpec | None) -> Spec:
     """A run keeps the batch size and the epochs that it began with, whatever `auto` would choose now."""
     kept = earlier.spec.training.model_dump(include={"batch_size", "epochs"}) if earlier else {}
-    training = choose_run_length(with_choices(spec.training, kept), len(train.group_starts), int(train.lengths.sum()))
+    examples, tokens = len(train.group_starts), int(train.lengths.sum())
+    training = choose_run_length(with_choices(spec.training, kept), examples, tokens, spec.loss.feedback)
     return spec.model_copy(update={"training": training})
 
 
@@ -152,7 +153,7 @@ def pinned_source(
 
 @limiter.doing(Activity.DATA)
 def _prepare_calibration(spec: Spec, prepare: Callable[..., PreparedData]) -> PreparedData | None:
-    """Calibration's own data is read as training data is, whole and as it stands."""
+    """Calibration's own data is read as supervised data is, whole and as it stands."""
     if spec.calibration is None or spec.calibration.data is None:
         return None
     changes = {"eval": None, "eval_fraction": 0, "max_examples": None, "from_teacher": None, "train_on": "all"}
@@ -160,7 +161,7 @@ def _prepare_calibration(spec: Spec, prepare: Callable[..., PreparedData]) -> Pr
     columns = spec.data.columns.model_copy(update={"ignore": [*spec.data.columns.ignore, "*"]})
     data = spec.data.model_copy(update=changes | {"train": spec.calibration.data, "columns": columns})
     try:
-        return prepare(spec.model_copy(update={"data": data}), on_report=lambda _: None)
+        return prepare(spec.model_copy(update={"data": data, "loss": CrossEntropyLoss()}), on_report=lambda _: None)
     except RunError as error:
         message = error.message.replace("data.train", "compression.calibration.data")
         raise error.reworded(message) from error

@@ -217,6 +217,8 @@ class Loop:
                 "evaluation at step %d  loss %.4f  perplexity %.3f  token accuracy %.4f",
                 *(step, scores.eval_loss, scores.eval_perplexity, scores.eval_accuracy),
             )
+            if scores.eval_preference_accuracy is not None:
+                log.info("preference loss %.4f  accuracy %.4f", scores.eval_objective, scores.eval_preference_accuracy)
         self.state.evaluated_step = step
 
     def _needs_grades(self, scores: Scores) -> bool:

@@ -225,6 +225,8 @@ class Scores(BaseModel):
     eval_entropy: float
     eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
     eval_tempered_loss: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    eval_margin: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    eval_preference_accuracy: float | None = Field(default=None, exclude_if=lambda value: value is None)
     eval_loss_error: float | None = Field(
         default=None, exclude_if=lambda value: value is None, description="The standard error of `eval_loss`."
     )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 IGNORE_INDEX = -100
 # Reasons that the report treats apart.
 IGNORED_COLUMN, UNREAD_KEY, ZERO_WEIGHT = "ignored_column", "unread_key", "zero_weight"
+WRONG_KIND = "wrong_kind"  # Of data for the loss.
 
 Ids = NDArray[np.int32]
 Message = dict[str, Any]
@@ -77,7 +78,21 @@ class Tokens:
     labels: Ids
 
 
-Record = Chat | Text | RunningText | Tokens
+@dataclass(frozen=True)
+class Pair:
+    """Two chats in which only the answers that differ are trained, or two texts that begin alike."""
+
+    chosen: Chat | Text
+    rejected: Chat | Text
+
+
+@dataclass(frozen=True)
+class Labelled:
+    chat: Chat
+    is_desirable: bool
+
+
+Record = Chat | Text | RunningText | Tokens | Pair | Labelled
 
 
 def excerpt(value: object, limit: int = 60) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from .records import BrokenRowError, excerpt
 
 ROLE_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "tool_calls")
 MAX_NESTING = 64
 TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep; flatten it"
 
@@ -145,7 +146,7 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     names = {plain_name(str(key)) for key in value}
-    return not names.isdisjoint(ROLE_KEYS) and not names.isdisjoint(("content", "value", "text", "parts"))
+    return not names.isdisjoint(ROLE_KEYS) and not names.isdisjoint(_CONTENT_KEYS)
 
 
 def as_flag(value: Any) -> bool | None:

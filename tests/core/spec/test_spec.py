@@ -94,7 +94,7 @@ def test_an_unknown_key_names_the_nearest(changes, field, suggestion):
             "compression.calibration.data",
             "would not be used",
         ),
-        ({"loss": {"type": "dpo"}}, "loss.type", '"gem" or "distill"'),
+        ({"loss": {"type": "ppo"}}, "loss.type", '"gem", "distill", "dpo"'),
         ({"loss": {"type": "distill", "teacher": "t", "divergence": "jsd", "gamma": 0.5}}, "loss.gamma", "cakld"),
         (
             {"loss": {"type": "distill", "teacher": {"name": "t", "special_tokens": ["<a>"]}}},

@@ -35,6 +35,8 @@ class EncodedRow:
     examples: list[Tokens] = field(default_factory=list)
     full_length: int = 0
     """Of its longest example, if anything was cut."""
+    last_is_rejected: bool = False
+    """As in a pair, and in a row that is undesirable."""
     end_ids: set[int] = field(default_factory=set)
     dropped: Note | None = None
     notes: list[Note] = field(default_factory=list)
@@ -44,6 +46,7 @@ class RowEncoder:
     """Keeps no state between rows, so several threads can use it at once."""
 
     needs_response = True
+    _shapes = Shapes
 
     def __init__(self, spec: Spec, encoder: TextEncoder, context: int | None, vocab_size: int) -> None:
         self.encoder = encoder
@@ -56,7 +59,9 @@ class RowEncoder:
 
     def shapes(self, columns: Columns | None) -> Shapes:
         columns, system = columns or self._data.columns, self._data.system
-        return Shapes(columns, self._vocab_size, system=system, needs_response=self.needs_response, graded=self._graded)
+        return self._shapes(
+            columns, self._vocab_size, system=system, needs_response=self.needs_response, graded=self._graded
+        )
 
     def encode(self, rows: Sequence[tuple[Any, Shapes]]) -> list[EncodedRow]:
         outcomes = [EncodedRow() for _ in rows]
@@ -94,14 +99,17 @@ class RowEncoder:
             ids = np.append(ids, np.int32(end_id))
         return ids
 
-    def _encode_texts(self, texts: list[tuple[EncodedRow, str]]) -> None:
-        chunked = [list(cut_into_chunks([text])) for _, text in texts]
-        firsts = encode_chunks(self.encoder, [chunks[0] for chunks in chunked])
-        for (outcome, _), chunks, first in zip(texts, chunked, firsts, strict=True):
+    def text_ids(self, texts: Sequence[str]) -> list[Ids]:
+        chunked = [list(cut_into_chunks([text])) for text in texts]
+        encoded = []
+        for chunks, first in zip(chunked, encode_chunks(self.encoder, [chunks[0] for chunks in chunked]), strict=True):
             parts = [first, *(encode_chunks(self.encoder, [chunk])[0] for chunk in chunks[1:])]
-            ids = np.concatenate(
-                [self.with_special_tokens(part, chunk) for part, chunk in zip(parts, chunks, strict=True)]
-            )
+            marked = [self.with_special_tokens(part, chunk) for part, chunk in zip(parts, chunks, strict=True)]
+            encoded.append(np.concatenate(marked))
+        return encoded
+
+    def _encode_texts(self, texts: list[tuple[EncodedRow, str]]) -> None:
+        for (outcome, _), ids in zip(texts, self.text_ids([text for _, text in texts]), strict=True):
             self._finish(outcome, [Tokens(part, part) for part in self._split(ids)], [self.encoder.end_id])
 
     def _split(self, ids: Ids) -> list[Ids]:

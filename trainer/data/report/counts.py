@@ -50,6 +50,8 @@ class Preview(BaseModel):
     tokens: int
     targets: int
     pieces: list[PreviewSpan]
+    answer: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """In preference data: `chosen`, `rejected`, `desirable` or `undesirable`."""
 
 
 class SplitReport(BaseModel):
@@ -71,6 +73,9 @@ class SplitReport(BaseModel):
     """Examples that repeat an earlier one. They are kept."""
     tail_tokens: int | None = None
     """With blocks, the tokens after the last full block."""
+    preferences: dict[str, int] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """An epoch's `pairs` and those of them with `chosen_longer`, or its `desirable` and `undesirable` rows. Also the
+    rows that are dropped as `identical`, `too_long` or for `different_prompts`."""
     shapes: dict[str, int] = {}
     mix: list[SourceReport] = []
     files: list[FileReport] = []
@@ -96,6 +101,14 @@ class SplitReport(BaseModel):
         }
         listed = ", ".join(f"{count:,} {what}" for what, count in others.items() if count)
         return f"{line}; {listed}" if listed else line
+
+    def describe_preferences(self) -> list[str]:
+        if not (counts := self.preferences) or not self.examples:
+            return []
+        if "pairs" not in counts:
+            return [f"{counts['desirable']:,} desirable and {counts['undesirable']:,} undesirable answers"]
+        share = counts["chosen_longer"] / counts["pairs"]
+        return [f"{counted(counts['pairs'], 'pair')}, in {share:.0%} of which the chosen answer is the longer"]
 
     def describe_mix(self, limit: int = 20) -> list[str]:
         """Nothing for a single source that is taken as it is."""
@@ -129,7 +142,8 @@ class DataReport(SplitReport):
     previews: list[Preview] = []
 
     def summary_lines(self) -> list[str]:
-        lines = [f"Training data: {self.counts()}", *self.describe_mix(), *self.problems()]
+        lines = [f"Training data: {self.counts()}", *self.describe_preferences()]
+        lines += [*self.describe_mix(), *self.problems()]
         for title, split in (("Evaluation", self.eval), ("Calibration", self.calibration)):
             if split is not None:
                 lines += [f"{title} data: {split.counts()}", *split.problems()]

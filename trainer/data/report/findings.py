@@ -6,7 +6,7 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.runs import JobWarning, WarningCode
 from tuneyard.core.spec import Spec
 from tuneyard.core.text import printable
-from tuneyard.reading.records import UNREAD_KEY, ZERO_WEIGHT
+from tuneyard.reading.records import UNREAD_KEY, WRONG_KIND, ZERO_WEIGHT
 from tuneyard.reading.report import counted
 
 from .counts import DataReport, RowGroup, SourceReport, SplitReport, describe_groups
@@ -68,6 +68,9 @@ def _loss(what: str, count: int, split: SplitReport, name: str, groups: Sequence
 
 
 def fatal_error(report: DataReport, spec: Spec) -> RunError | None:
+    if wrong := [group for split in _splits(report) for group in split.dropped_rows if group.reason == WRONG_KIND]:
+        count = counted(sum(len(group.lines) for group in wrong), "row")
+        return _error(ErrorCode.DATA_INVALID, f'The loss "{spec.loss.type}" cannot learn from {count}.', wrong)
     if unread := [group for split in _splits(report) for group in split.dropped_rows if group.reason == UNREAD_KEY]:
         count = counted(sum(len(group.lines) for group in unread), "row")
         return _error(

@@ -11,15 +11,20 @@ from tuneyard.reading.report import FileReport
 
 from ..examples import Example, Examples
 from .counts import Preview, PreviewSpan
+from .preferences import answer_name
 
 _EXAMPLES = 3
 _PIECES = 12
 _CHARACTERS = 400
 
 
-def previews(examples: Examples, files: Sequence[FileReport], tokenizer: PreTrainedTokenizerBase) -> list[Preview]:
-    """The first, the middle and the last."""
-    indices = np.unique(np.linspace(0, len(examples) - 1, _EXAMPLES).astype(int)).tolist()
+def previews(
+    examples: Examples, files: Sequence[FileReport], tokenizer: PreTrainedTokenizerBase, feedback: str | None = None
+) -> list[Preview]:
+    """The first, the middle and the last. A pair is shown whole."""
+    width = 2 if feedback == "pairs" else 1
+    rows = np.unique(np.linspace(0, len(examples) // width - 1, _EXAMPLES).astype(int)).tolist()
+    indices = [width * row + side for row in rows for side in range(width)]
     file_numbers, lines = examples.column("file"), examples.column("line")
     return [
         Preview(
@@ -29,6 +34,7 @@ def previews(examples: Examples, files: Sequence[FileReport], tokenizer: PreTrai
             tokens=len(example.input_ids),
             targets=examples.target_counts[index],
             pieces=_pieces(example, tokenizer),
+            answer=answer_name(feedback, examples, index),
         )
         for index, example in zip(indices, examples.take(indices), strict=True)
     ]

@@ -1,6 +1,7 @@
 """Putting a prepared run on the hardware: the model, its forward path, the objective, the engine and the loader."""
 
 import logging
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,15 @@ from tuneyard.core.runs import FastPath, Phase, WarningCode
 from tuneyard.core.spec import Resources
 
 from ...batching.loader import Loader
+from ...batching.micro_batch import MicroBatch
 from ...building import model_warnings
 from ...building.four_bit import pack_base
 from ...building.fp8 import use_fp8
 from ...building.model import DTYPES
 from ...building.placing import place
 from ...checkpoints.format import Checkpoint
+from ...export.merging import as_exported
+from ...export.writing import release_memory
 from ...forward.compiling import compile_blocks
 from ...forward.install import install_paths, loader_for
 from ...forward.last_block import is_worth_trimming
@@ -25,12 +29,15 @@ from ...forward.path import ForwardPath
 from ...forward.probe import can_trim_last_block
 from ...grading.answering import Answerer
 from ...metrics.throughput import ThroughputMeter
+from ...modeling.dropout import remove_dropout
 from ...modeling.experts import keep_idle_experts_in_step, router_loss_coefficient
 from ...modeling.structure import blocks
 from ...objectives import build_objective
 from ...objectives.extra_model import ExtraModel
-from ...objectives.module import TrainingModule
+from ...objectives.module import Output, TrainingModule
 from ...objectives.objective import Objective, Setup
+from ...objectives.scorer import Scorer
+from ...objectives.sequence_loss import SequenceLoss
 from ...planning.budget import MemoryBudget
 from ...planning.memory import Execution, Workload, estimate_memory
 from ...planning.planning import departs_from, describe_job, plan_execution, should_share_prefixes
@@ -60,10 +67,42 @@ class Assembly:
 
 
 def assemble(run: PreparedRun, checkpoint: Checkpoint | None, precomputation: Precomputation) -> Assembly:
+    objective = build_objective(run.spec.loss)
+    if objective.needs_starting_model(run, precomputation.notes, precomputation.ranks):
+        parts = _assemble(run, objective, None, precomputation)
+        _score_starting_model(parts, precomputation)
+        if checkpoint is None:
+            return parts
+        # What was stored has been lost, and the checkpoint's weights are no longer those that it came from.
+        parts.engine.close()
+        del parts
+        release_memory()
+        torch.cuda.empty_cache()
+    return _assemble(run, objective, checkpoint, precomputation)
+
+
+def _score_starting_model(parts: Assembly, precomputation: Precomputation) -> None:
+    engine, progress = parts.engine, partial(precomputation.progress, Phase.CALIBRATING)
+
+    def as_in_evaluation(batch: MicroBatch, loss: SequenceLoss | None) -> Output:
+        with as_exported(engine.module.eval().model):
+            output = engine.forward(batch, loss)
+        engine.module.train()
+        return output
+
+    training, evaluating = (Scorer(each, parts.loader, engine.ranks) for each in (engine.forward, as_in_evaluation))
+    parts.objective.score_starting_model(training, evaluating, progress)
+
+
+def _assemble(
+    run: PreparedRun, objective: Objective, checkpoint: Checkpoint | None, precomputation: Precomputation
+) -> Assembly:
     spec, recipe, ranks = run.spec, precomputation.recipe, precomputation.ranks
     built = precomputation.load_student(checkpoint)
     model = built.model
-    objective = build_objective(spec.loss)
+    config = deepcopy(built.compression.config(model))
+    if not objective.has_dropout:
+        remove_dropout(model)
     extra = {name: precomputation.load_frozen(recipe_of(run)) for name, recipe_of in objective.extra_models.items()}
     own_attention = model.config._attn_implementation
     size = size_of(built, *extra.values(), four_bit=recipe.has_four_bit_base)
@@ -123,7 +162,7 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, precomputation: Pr
     log.info("Estimated peak memory: %.2f GiB a rank.", estimate_memory(execution, job).peak / 2**30)
     throughput = ThroughputMeter(size, DTYPES[recipe.precision], ranks, run.plan.total_steps)
     sampler = Sampler(run, engine, own_attention)
-    return Assembly(objective, engine, loader, sampler, answerer, throughput, built.compression.config(model))
+    return Assembly(objective, engine, loader, sampler, answerer, throughput, config)
 
 
 def _plan(run: PreparedRun, job: Workload, ranks: Ranks, reporter: Reporter) -> Execution:

@@ -9,6 +9,7 @@ from tuneyard.core.files import remove_partials, write_atomically
 from tuneyard.core.runs import GraderScore, JobWarning, Phase, RunRequest, Summary, WarningCode
 
 from ...building.model import Recipe
+from ...checkpoints.state import shortfall
 from ...compression.calibration import calibration_store
 from ...export.handover import Handover, scores_at
 from ...export.model_card import ModelCard
@@ -71,11 +72,12 @@ def _report_on_training(handover: Handover, reporter: Reporter) -> None:
         log.info("Stopped early: %d evaluations in a row brought no gain.", state.evaluations_without_gain)
     if scores is None or state.initial_eval is None or handover.resolved.spec.is_judged_by_grader:
         return
-    metric = handover.resolved.spec.metric
-    before, after = getattr(state.initial_eval, metric), getattr(scores, metric)
-    if after > before:
+    spec = handover.resolved.spec
+    before, after = getattr(state.initial_eval, spec.metric), getattr(scores, spec.metric)
+    if shortfall(scores, spec) > shortfall(state.initial_eval, spec):
         message = (
-            f"The exported model's {metric} is {after:.4g}, which is higher than before training ({before:.4g}). "
+            f"The exported model's {spec.metric} is {after:.4g}, which is {'higher' if after > before else 'lower'} "
+            f"than before training ({before:.4g}). "
             "Lower training.learning_rate or training.epochs, or give more data."
         )
         reporter.warn(WarningCode.HELD_OUT_LOSS_ROSE, message)

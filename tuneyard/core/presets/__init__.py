@@ -3,7 +3,21 @@
 from dataclasses import dataclass
 from importlib.resources import files
 
-NAMES = ("chat", "text", "lora", "qlora", "gem", "longalign", "distill", "quantize", "basis-sharing")
+NAMES = (
+    "chat",
+    "text",
+    "lora",
+    "qlora",
+    "gem",
+    "longalign",
+    "dpo",
+    "simpo",
+    "orpo",
+    "kto",
+    "distill",
+    "quantize",
+    "basis-sharing",
+)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,19 @@ from .compression import BasisSharing, Calibration, Compression, Quantize
 from .data import BLOCK_LENGTH, Data, FromTeacher, HubDataset, Source
 from .job import Spec
 from .kinds import AnySpec, EvaluateSpec
-from .methods import CrossEntropyLoss, DistillLoss, GemLoss, Lora, Loss, Weighting
+from .methods import (
+    CrossEntropyLoss,
+    DistillLoss,
+    DpoLoss,
+    GemLoss,
+    KtoLoss,
+    Lora,
+    Loss,
+    OrpoLoss,
+    PreferenceLoss,
+    SimpoLoss,
+    Weighting,
+)
 from .model import ContextExtension, ModelOptions
 from .resources import Resources
 from .training import EarlyStopping, Profile, Training
@@ -23,17 +35,22 @@ __all__ = [
     "CrossEntropyLoss",
     "Data",
     "DistillLoss",
+    "DpoLoss",
     "EarlyStopping",
     "EvaluateSpec",
     "FromTeacher",
     "GemLoss",
     "HubDataset",
+    "KtoLoss",
     "Lora",
     "Loss",
     "ModelOptions",
+    "OrpoLoss",
+    "PreferenceLoss",
     "Profile",
     "Quantize",
     "Resources",
+    "SimpoLoss",
     "Source",
     "Spec",
     "Stage",

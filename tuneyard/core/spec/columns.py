@@ -35,6 +35,12 @@ class Columns(Section):
         | None
     ) = None
     """The answer to train on. A list of columns gives a JSON object with those keys."""
+    chosen: Name | None = None
+    """The better answer of a pair, or the whole conversation that ends on it."""
+    rejected: Name | None = None
+    """The worse one."""
+    label: Name | None = None
+    """For KTO, a column that is 1 or true where the answer is desirable, and 0 or false where it is not."""
     text: Template | None = None
     """Plain text."""
     weight: Name | None = None

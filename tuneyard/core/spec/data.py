@@ -133,7 +133,7 @@ class Data(Section):
     """The seed that chooses the held-out examples, and those of them that are graded. Null is `training.seed`."""
     max_length: _Length | None = None
     """The maximum sequence length in tokens. Longer examples are truncated on the right and reported. With null, a
-    chat may fill the model's context, and text is split every 2,048 tokens."""
+    chat may fill the model's context, and text is split every 2,048 tokens. Preference data is dropped, never cut."""
     max_examples: Count | None = None
     """Train on at most this many rows or blocks, taken equally from the start of each source. Later rows are counted
     but not checked. The rows for `eval_fraction` are read in addition."""

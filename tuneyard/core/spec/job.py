@@ -8,10 +8,14 @@ from .base import BaseSpec, Stage
 from .compression import Calibration, Compression, Quantize
 from .data import BLOCK_LENGTH, Data, HubDataset, listed
 from .graders import AUTO_GRADERS, Grader
-from .methods import CrossEntropyLoss, Lora, Loss
+from .methods import CrossEntropyLoss, Lora, Loss, PreferenceLoss
 from .model import ModelOptions
 from .training import Checkpointing, Evaluation, Metric, Profile, Training
 from .types import refuse
+
+_FITTING_LOSSES = {"pairs": '"dpo", "simpo" or "orpo"', "labels": '"kto"'}
+_FEEDBACK_OF_COLUMNS = {"chosen": "pairs", "rejected": "pairs", "label": "labels"}
+_UNREAD_COLUMNS = {"pairs": ("response", "reasoning", "text"), "labels": ("text",)}
 
 
 class Spec(BaseSpec):
@@ -80,6 +84,44 @@ class Spec(BaseSpec):
             )
         if self.data.from_teacher is not None and self.data.eval_fraction and self.evaluation.stride:
             refuse("needs running text, not the teacher's samples; give that as data.eval", key="evaluation.stride")
+        return self
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        sources = {"data.train": self.data.train, "data.eval": self.data.eval}
+        own = [(key, each.columns) for key, given in sources.items() for each in self.data.settings_of(given)]
+        for key, columns in [("data.columns", self.data.columns), *own]:
+            for part in columns.model_dump(exclude_none=True) if columns else ():
+                where, what = (f"{key}.{part}", "is") if key == "data.columns" else (key, f"maps {part}, which is")
+                if (needed := _FEEDBACK_OF_COLUMNS.get(part)) not in (None, self.loss.feedback):
+                    refuse(f"{what} for the loss {_FITTING_LOSSES[needed]}; set loss.type, or remove it", key=where)
+                if part in _UNREAD_COLUMNS.get(self.loss.feedback or "", ()):
+                    refuse(f'{what} not read with the loss "{self.loss.type}"; remove it', key=where)
+        return self
+
+    @model_validator(mode="after")
+    def _check_preferences(self) -> Self:
+        if not isinstance(self.loss, PreferenceLoss):
+            if self.evaluation.metric == "eval_preference_accuracy":
+                refuse('is measured only with a preference loss, such as "dpo"; remove it', key="evaluation.metric")
+            return self
+        conflicts = {
+            "data.train_on": (self.data.train_on == "all", "scores only the answers"),
+            "data.text_mode": (self.data.text_mode == "blocks", "takes each row by itself"),
+            "data.from_teacher": (self.data.from_teacher is not None, "needs answers that have been judged"),
+            "evaluation.stride": (self.evaluation.stride is not None, "takes each row by itself"),
+            "adapter.dropout": (bool(self.adapter and self.adapter.dropout), "would take its noise for a preference"),
+            "training.precision": (
+                self.training.precision == "fp8" and self.loss.uses_reference,
+                "compares with values that are computed once, while fp8 rounds each micro-batch in its own way",
+            ),
+        }
+        for key, (conflicts_with_it, reason) in conflicts.items():
+            if conflicts_with_it:
+                refuse(f'cannot be combined with the loss "{self.loss.type}", which {reason}; remove it', key=key)
+        if self.loss.feedback == "labels" and self.training.batch_size == 1:
+            reason = "takes its baseline from one row's prompt with another's answer"
+            refuse(f'should be at least 2 with the loss "kto", which {reason}', key="training.batch_size")
         return self
 
     @model_validator(mode="after")

@@ -9,10 +9,13 @@ from .training import Metric
 from .types import Auto, ByType, Name, Section, one_of, refuse
 
 Weighting = Literal["token", "sequence", "sequence_sum"]
+Feedback = Literal["pairs", "labels"]
 
 
 class _Loss(Section):
     metric: ClassVar[Metric] = "eval_loss"
+    # The kind of preference data that it learns from.
+    feedback: ClassVar[Feedback | None] = None
 
     @property
     def teacher_options(self) -> ModelOptions | None:
@@ -85,7 +88,88 @@ class DistillLoss(_Loss):
         return self.teacher is None
 
 
-Loss = Annotated[CrossEntropyLoss | GemLoss | DistillLoss, ByType(default="cross_entropy")]
+_Positive = Annotated[float, Field(gt=0, le=1e6)]
+_Weight = Annotated[float, Field(ge=0, le=1e6)]
+_Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
+
+
+class _PreferenceLoss(_Loss):
+    metric: ClassVar[Metric] = "eval_objective"
+    feedback: ClassVar[Feedback | None] = "pairs"
+    # Whether it measures from the model as it was before the first step.
+    uses_reference: ClassVar[bool] = False
+    # It goes before any other method's. An adapter takes ten times as much.
+    own_learning_rate: ClassVar[float] = 1e-6
+
+
+class DpoLoss(_PreferenceLoss):
+    """DPO: favour each pair's chosen answer over its rejected one, by more than the starting model did."""
+
+    uses_reference: ClassVar[bool] = True
+
+    type: Literal["dpo"] = "dpo"
+    beta: _Positive = 0.1
+    """Higher values keep the model closer to the one that it started as."""
+    variant: Literal["sigmoid", "ipo", "robust"] = "sigmoid"
+    """`ipo` aims at a fixed margin per token. `robust` corrects for wrong pairs, where `sigmoid` only hedges."""
+    label_smoothing: _Smoothing = 0
+    """The share of pairs that are taken to be the wrong way round. It does not apply to `ipo`."""
+    sft_weight: _Weight = 0
+    """The weight of an added cross-entropy on the chosen answers, which keeps them likely."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.variant == "ipo" and self.label_smoothing:
+            refuse('does not apply to the variant "ipo"; remove it', key="label_smoothing")
+        if self.variant == "robust" and not self.label_smoothing:
+            refuse('should be above 0 with the variant "robust", which is otherwise plain DPO', key="label_smoothing")
+        return self
+
+
+class SimpoLoss(_PreferenceLoss):
+    """SimPO: compare a pair's answers by their mean log-probability per token, with no reference."""
+
+    own_learning_rate: ClassVar[float] = 6e-7
+
+    type: Literal["simpo"] = "simpo"
+    beta: _Positive = 2
+    """It multiplies the mean log-probabilities."""
+    gamma: _Weight = 1
+    """The margin by which the chosen answer should lead. Its authors use about half of `beta`."""
+    label_smoothing: _Smoothing = 0
+    """As for DPO."""
+    sft_weight: _Weight = 0
+    """As for DPO."""
+
+
+class OrpoLoss(_PreferenceLoss):
+    """ORPO: cross-entropy on the chosen answers, plus a penalty on the rejected ones' odds, with no reference."""
+
+    own_learning_rate: ClassVar[float] = 5e-6
+    sft_weight: ClassVar[float] = 1
+
+    type: Literal["orpo"] = "orpo"
+    beta: _Positive = 0.1
+    """The weight of the penalty."""
+
+
+class KtoLoss(_PreferenceLoss):
+    """KTO: learn from single answers that are labelled desirable or undesirable."""
+
+    feedback: ClassVar[Feedback | None] = "labels"
+    uses_reference: ClassVar[bool] = True
+
+    type: Literal["kto"] = "kto"
+    beta: _Positive = 0.1
+    """As for DPO."""
+    desirable_weight: _Positive = 1
+    """The weight of a desirable row. Together, those should weigh 1 to 1.33 times as much as the others."""
+    undesirable_weight: _Positive = 1
+    """The weight of an undesirable row."""
+
+
+PreferenceLoss = DpoLoss | SimpoLoss | OrpoLoss | KtoLoss
+Loss = Annotated[CrossEntropyLoss | GemLoss | DistillLoss | PreferenceLoss, ByType(default="cross_entropy")]
 
 
 class Lora(Section):

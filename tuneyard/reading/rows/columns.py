@@ -18,6 +18,12 @@ USUAL_NAMES = {
     "input": ("input", "inputs", "context"),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
     "response": ("response", "completion", "output", "answer", "solution", "target", "targets", "reply", "assistant"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred", "chosen_messages"),
+    "rejected": (
+        *("rejected", "rejected_response", "response_rejected", "non_preferred_output", "dispreferred"),
+        "rejected_messages",
+    ),
+    "label": ("label", "kto_tag", "desirable"),
     "text": ("text", "content", "document"),
     "weight": ("weight", "sample_weight", "loss_weight"),
 }

@@ -58,17 +58,13 @@ class Shapes:
         return is_plain or any(found[shape] for shape in self._chosen_shapes or found)
 
     def read(self, value: Any, notes: list[Note], *, prefer_text: bool = False) -> Record:
-        if isinstance(value, BrokenRowError):
-            raise value
         if isinstance(value, Text | RunningText):
             return value
         if isinstance(value, list) and value and is_message(value[0]):
             value = {self._columns.chosen.get("messages", "messages"): value}
-        if not isinstance(value, dict):
-            raise BrokenRowError(f'should be an object such as {{"text": "..."}}, but is {excerpt(value)}')
-        fields = Fields(value, self._ignored.columns)
-        self._require_weight(fields)
-        check_preferences(fields, self._columns.chosen.values(), self._ignored)
+        fields = self._fields(value)
+        mapped = [column for part, column in self._columns.chosen.items() if part not in ("chosen", "rejected")]
+        check_preferences(fields, mapped, self._ignored)
         if prefer_text and self._columns.has(fields, "text"):
             shape = "text"
         else:
@@ -86,6 +82,15 @@ class Shapes:
             return whole.read(value, [])
         except UnusableRowError:
             return self.read(value, [])
+
+    def _fields(self, value: Any) -> Fields:
+        if isinstance(value, BrokenRowError):
+            raise value
+        if not isinstance(value, dict):
+            raise BrokenRowError(f'should be an object such as {{"text": "..."}}, but is {excerpt(value)}')
+        fields = Fields(value, self._ignored.columns)
+        self._require_weight(fields)
+        return fields
 
     def _require_weight(self, fields: Fields) -> None:
         if "weight" in self._columns.chosen:
@@ -105,11 +110,14 @@ class Shapes:
         if shape == "text":
             return Text(as_text(self._columns.required(fields, "text"), "the text"))
         chat = self._chat(fields) if shape == "chat" else self._pair(fields, notes)
+        self._add_reasoning(chat, fields)
+        return self._completed(chat, fields, notes)
+
+    def _completed(self, chat: Chat, fields: Fields, notes: list[Note]) -> Chat:
         for part in ("system", "input", "tools", "reasoning"):
             columns = self._columns
             if part in columns.chosen and not columns.has(fields, part) and not columns.finds(fields, part):
                 notes.append(Note("missing_column", f"there is no {excerpt(columns.chosen[part])} for the {part}"))
-        self._add_reasoning(chat, fields)
         return replace(self._with_system(chat, fields), options=_options(fields))
 
     def _choose(self, fields: Fields) -> str:
@@ -150,12 +158,16 @@ class Shapes:
             'name the ones to use in data.columns, such as {"prompt": "...", "response": "..."}'
         )
 
-    def _chat(self, fields: Fields) -> Chat:
+    def _messages(self, fields: Fields) -> Chat:
         columns = self._columns
         chat = read_chat(columns.required(fields, "messages"), self._ignored, columns.optional(fields, "tools"))
         if "input" in columns.chosen and not is_blank(extra := columns.optional(fields, "input")):
             for question in [message for message in chat.messages if message["role"] == "user"][:1]:
                 question["content"] = _joined(question["content"], extra)
+        return chat
+
+    def _chat(self, fields: Fields) -> Chat:
+        columns, chat = self._columns, self._messages(fields)
         # Some data sets keep the last answer in a column of its own.
         has_answer = columns.filled(fields, "response") or columns.finds(fields, "response")
         if chat.messages and chat.messages[-1]["role"] != "assistant" and has_answer:
@@ -164,9 +176,11 @@ class Shapes:
         return chat
 
     def _answer(self, fields: Fields) -> Chat:
-        return read_chat(_turns("assistant", self._columns.required(fields, "response"), "the response"), self._ignored)
+        return read_chat(
+            as_turns("assistant", self._columns.required(fields, "response"), "the response"), self._ignored
+        )
 
-    def _pair(self, fields: Fields, notes: list[Note]) -> Chat:
+    def _question(self, fields: Fields, notes: list[Note]) -> Chat:
         columns = self._columns
         extra = columns.optional(fields, "input")
         if "prompt" in columns.chosen or columns.has(fields, "prompt") or extra is None:
@@ -178,17 +192,17 @@ class Shapes:
         if is_blank(prompt):
             notes.append(Note("empty_prompt", "the prompt is empty"))
         history = read_chat(_history(fields.take("history")), self._ignored)
-        question = read_chat(_turns("user", prompt, "the prompt"), self._ignored, columns.optional(fields, "tools"))
-        answer = Chat([], [])
-        if self._needs_response:
-            answer = self._answer(fields)
-        else:
-            fields.used.update(columns.filled(fields, "response"))
-        return Chat(
-            history.messages + question.messages + answer.messages,
-            history.trained + [False] * len(question.messages) + answer.trained,
-            question.tools,
-        )
+        question = read_chat(as_turns("user", prompt, "the prompt"), self._ignored, columns.optional(fields, "tools"))
+        trained = history.trained + [False] * len(question.messages)
+        return Chat(history.messages + question.messages, trained, question.tools)
+
+    def _pair(self, fields: Fields, notes: list[Note]) -> Chat:
+        question = self._question(fields, notes)
+        if not self._needs_response:
+            fields.used.update(self._columns.filled(fields, "response"))
+            return question
+        answer = self._answer(fields)
+        return Chat(question.messages + answer.messages, question.trained + answer.trained, question.tools)
 
     def _add_reasoning(self, chat: Chat, fields: Fields) -> None:
         reasoning = self._columns.optional(fields, "reasoning")
@@ -235,7 +249,7 @@ def _options(fields: Fields) -> dict[str, Any]:
     return options
 
 
-def _turns(role: str, value: Any, what: str) -> list[Any]:
+def as_turns(role: str, value: Any, what: str) -> list[Any]:
     """Text as one turn; a prompt or response can also be messages already."""
     if is_message(value):
         return [value]

@@ -8,12 +8,9 @@ from typing import Any
 
 from ..records import IGNORED_COLUMN, UNREAD_KEY, Chat, Note, Record, Text, UnusableRowError, excerpt
 from ..values import Fields, is_blank, plain_name
+from .columns import USUAL_NAMES
 
-_CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred")
-_REJECTED = (
-    *("rejected", "rejected_response", "response_rejected", "non_preferred_output", "dispreferred"),
-    "rejected_messages",
-)
+PAIR_LOSSES = '"dpo", "simpo" or "orpo"'
 _VERDICTS = (
     "label labels kto_tag desirable correct is_correct accepted approved is_good train trainable use_for_training"
 )
@@ -67,14 +64,15 @@ def check_preferences(fields: Fields, chosen_columns: Iterable[object], ignored:
     """Before the row's shape is sought, since a pair of answers has none."""
     better, worse = (
         next((name for name in names if name in fields and not is_blank(fields.get(name))), None)
-        for names in (_CHOSEN, _REJECTED)
+        for names in (USUAL_NAMES["chosen"], USUAL_NAMES["rejected"])
     )
     if not (better or worse) or any((better or worse or "") in plain_name(str(each)) for each in chosen_columns):
         return
     keys = {plain_name(str(key)): key for key in fields.members}
-    problem = f"is preference data ({excerpt(keys[better or worse or ''])}) for DPO, a loss that Tuneyard does not have"
+    problem = f"is preference data ({excerpt(keys[better or worse or ''])}), for DPO and the like"
+    remedy = f"set loss.type to {PAIR_LOSSES}"
     if better is None:
-        ignored.stop(keys[worse or ""], problem, "train with a preference trainer")
+        ignored.stop(keys[worse or ""], problem, remedy)
         return
     value = fields.get(better)
     is_chat = isinstance(value, list) and len(value) > 1
@@ -82,16 +80,33 @@ def check_preferences(fields: Fields, chosen_columns: Iterable[object], ignored:
         name in fields for name in ("prompt", "instruction", "question", "input", "messages", "conversations")
     )
     mapping = _mapping(**{"messages" if is_chat else "response" if has_prompt else "text": keys[better]})
-    ignored.stop(keys[better], problem, f"to train on the better answers alone, set {mapping}")
+    ignored.stop(keys[better], problem, f"{remedy}, or to train on the better answers alone, set {mapping}")
 
 
-def check_columns(fields: Fields, record: Record, ignored: IgnoredKeys, notes: list[Note], *, is_mapped: bool) -> None:
-    """`is_mapped` says that the spec names this row's columns, so its author has seen the others."""
+def check_columns(
+    fields: Fields,
+    record: Record,
+    ignored: IgnoredKeys,
+    notes: list[Note],
+    *,
+    is_mapped: bool,
+    has_verdict: bool = False,
+) -> None:
+    """`is_mapped` says that the spec names this row's columns, so its author has seen the others.
+
+    With `has_verdict`, the row's answers are already judged, and a score beside them only says why.
+    """
     for key, value in fields.members.items():
         name = plain_name(str(key))
         if name in fields.used or _is_empty(value):
             continue
-        if isinstance(record, Text):
+        if has_verdict and name in _GRADES.split():
+            pass
+        elif has_verdict and (_KIND_OF.get(name) == "verdict" or isinstance(record, Text)):
+            if not _is_metadata(name, value):
+                remedy = f"if it is the prompt, set {_mapping(prompt=key)}; if it marks the rows to use, as the weight"
+                ignored.stop(key, f"has {excerpt(key)}, which is not read", remedy)
+        elif isinstance(record, Text):
             if not (is_mapped or _is_metadata(name, value)):
                 text = next((each for each, held in fields.members.items() if held is record.text), "text")
                 remedy = f"to train it as the answer to the text, set {_mapping(prompt=text, response=key)}"
@@ -117,14 +132,14 @@ def _explained(kind: str, key: object, value: Any) -> tuple[str, str]:
     shown = excerpt(key)
     if kind == "verdict" and str(value).lower() in ("true", "false"):
         return (
-            f"is preference data ({shown}) for KTO, a loss that Tuneyard does not have",
-            f"to train only on the rows where it is true, set {_mapping(weight=key)}",
+            f"is preference data ({shown}), for KTO",
+            f'set loss.type to "kto", or to train only on the rows where it is true, set {_mapping(weight=key)}',
         )
     flag = f"if it is 1 for the rows to train on and 0 for the others, set {_mapping(weight=key)}"
     return {
         "verdict": (
             f"has {shown}, which may mark bad answers",
-            f"{flag}; if it is the answer, {_mapping(response=key)}",
+            f'{flag}, or learn from both with the loss "kto"; if it is the answer, {_mapping(response=key)}',
         ),
         "weight": (f"has {shown}, which is not read", flag),
         "reasoning": (f"has {shown}, which is not read", f"to train on it, set {_mapping(reasoning=key)}"),
