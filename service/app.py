@@ -18,7 +18,7 @@ from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
 from tuneyard.core.storage.identity import StorageAwayError
 from tuneyard.core.storage.s3_client import S3UnreachableError
-from tuneyard.core.store.durable_store import DurableStore
+from tuneyard.core.store.sweep_store import SweepStore
 
 from .access.directory import Directory
 from .access.gate import Gate
@@ -32,7 +32,21 @@ from .http.bodies import BodyLimit
 from .http.errors import documented, install_error_handlers
 from .openai_api import routes as openai_routes
 from .openapi import DocumentedApp
-from .routes import api_keys, control, dashboard, events, files, jobs, linking, operations, outputs, projects, workers
+from .routes import (
+    api_keys,
+    control,
+    dashboard,
+    events,
+    files,
+    jobs,
+    linking,
+    operations,
+    outputs,
+    projects,
+    sweeps,
+    workers,
+)
+from .sweeps.evidence import Evidence
 from .upkeep.redis_disk import RedisDisk
 from .upkeep.storage_use import StorageUse
 from .upkeep.usage_archive import UsageArchive
@@ -82,7 +96,7 @@ def create_app(settings: Settings, redis_url: str, *, is_exposed: bool = False) 
     app.add_middleware(BodyLimit)
     app.add_middleware(Gate, backend.directory, backend.storage, access, is_exposed)
     install_error_handlers(app)
-    for routes in (jobs, control, files, events, outputs, linking, api_keys, projects, workers, operations):
+    for routes in (jobs, control, sweeps, files, events, outputs, linking, api_keys, projects, workers, operations):
         app.include_router(routes.router)
     app.include_router(openai_routes.router)
     dashboard.add_to(app)
@@ -91,7 +105,7 @@ def create_app(settings: Settings, redis_url: str, *, is_exposed: bool = False) 
 
 def _backend(settings: Settings, redis_url: str, access: AccessSettings) -> Backend:
     storage, client = Storage(settings.storage), connect(redis_url, _REDIS_TIMEOUT_SECONDS)
-    store = DurableStore(redis_url, storage, _REDIS_TIMEOUT_SECONDS)
+    store = SweepStore(redis_url, storage, _REDIS_TIMEOUT_SECONDS)
     reader = JobReader(redis_url, _REDIS_TIMEOUT_SECONDS)
     return Backend(
         settings=settings,
@@ -101,6 +115,7 @@ def _backend(settings: Settings, redis_url: str, access: AccessSettings) -> Back
         directory=Directory(storage, client, access.default_limits),
         usage_archive=UsageArchive(storage, client),
         links=Links(client),
+        evidence=Evidence(storage.outputs),
         watcher=JobWatcher(reader),
         storage_use=StorageUse(storage, store, client),
         redis_disk=RedisDisk(client, storage, is_ours=settings.manage_redis),

@@ -11,6 +11,7 @@ from tuneyard.core.store.durable_store import DurableStore
 
 from .backend.context import Backend
 from .scheduling.scheduler import Scheduler
+from .sweeps.stopping import EarlyStopper
 from .upkeep import retention
 from .upkeep.periodic import repeat
 from .upkeep.spec_review import SpecReview
@@ -37,6 +38,8 @@ def start_upkeep(backend: Backend, redis_url: str, senders: Sequence[WebhookSend
     repeat("Keeping the GPU totals", backend.usage_archive.catch_up, 5, stop)
     repeat("Measuring what is stored", backend.storage_use.measure, 1, stop)
     repeat("Reviewing refused specs", SpecReview(Locator(settings, storage, store)).review, 1, stop)
+    repeat("Cancelling sweeps", store.finish_cancellations, 1, stop)
+    repeat("Stopping hopeless members", EarlyStopper(store, storage.outputs, backend.evidence).review, 2, stop)
     repeat("Clearing leftovers", partial(storage.clear_leftovers, _LEFTOVER_SECONDS), _LEFTOVER_SECONDS, stop)
     if (days := settings.checkpoint_retention_days) is not None:
         expire = partial(retention.expire_checkpoints, store, storage, days)

@@ -7,21 +7,25 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from tuneyard.core.jobs.sweep_request import SweepRequest
+
 from .access.gate import is_open
 from .http.openai_errors import OpenAIErrorResponse, is_openai_path, openai_status
 
 _SCHEMAS = "#/components/schemas"
 _SCHEME = {"type": "http", "scheme": "bearer", "description": "A service without keys ignores it."}
-# `JobView` and `WorkerView` are published as `Job` and `Worker`, which in Python are the client's classes.
-_VIEW = re.compile(r"\b(Job|Worker)View\b")
+# `JobView` and the like are published as `Job` and so on, which in Python are the client's classes.
+_VIEW = re.compile(r"\b(Job|Sweep|Worker)View\b")
 
 
 class DocumentedApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         document["components"]["securitySchemes"] = {"key": _SCHEME}
-        error_schema = OpenAIErrorResponse.model_json_schema(ref_template=f"{_SCHEMAS}/{{model}}")
-        document["components"]["schemas"] |= error_schema.pop("$defs") | {error_schema["title"]: error_schema}
+        for model in (OpenAIErrorResponse, SweepRequest):
+            schema = model.model_json_schema(ref_template=f"{_SCHEMAS}/{{model}}")
+            document["components"]["schemas"] = schema.pop("$defs") | document["components"]["schemas"]
+            document["components"]["schemas"][model.__name__] = schema
         for path, operations in document["paths"].items():
             for operation in operations.values():
                 _complete(operation, path)

@@ -9,10 +9,11 @@ from tuneyard.core.spec.parsing import SpecError
 from .directory import Directory
 
 
-def check_queue(queued: int, project: str, directory: Directory) -> None:
-    if (most := directory.limits(project).max_queued_jobs) is not None and queued >= most:
+def check_queue(queued: int, project: str, directory: Directory, more: int = 1) -> None:
+    if (most := directory.limits(project).max_queued_jobs) is not None and queued + more > most:
+        lack = f", so there is no room for {more} more" if more > 1 else ""
         raise LimitReachedError(
-            f"The project {project} has {queued:,} queued or paused jobs, and may have {most:,}. "
+            f"The project {project} has {queued:,} queued or paused jobs, and may have {most:,}{lack}. "
             "Wait for some to start, cancel some, or have its max_queued_jobs raised."
         )
 

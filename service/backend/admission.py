@@ -1,13 +1,20 @@
 """Letting a job into the queue, for the first time or again."""
 
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
 from tuneyard.core.inputs.locations import Locator
 from tuneyard.core.jobs import transitions
 from tuneyard.core.jobs.migrations import as_first_read
-from tuneyard.core.jobs.records import JobRecord, new_id
+from tuneyard.core.jobs.records import JobRecord, is_id, new_id
+from tuneyard.core.jobs.sweep_request import Planned, SweepRequest, blaming
+from tuneyard.core.jobs.sweeps import SweepRecord
 from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.spec import AnySpec, Resources
 from tuneyard.core.spec.parsing import SpecError
 from tuneyard.core.storage import Storage
+from tuneyard.core.storage.places import Input, Place
 
 from ..access.limits import allowed_priority, check_priority, check_queue, check_room, check_size
 from .context import Backend
@@ -15,20 +22,33 @@ from .context import Backend
 
 def check(spec: AnySpec, project: str, backend: Backend) -> None:
     """Refuse a spec that goes beyond its project's limits, or names what it may not reach."""
+    _check_demands(spec, project, backend)
+    _check_room(1, project, backend)
+    _check_inputs(spec, project, backend)
+
+
+def _check_demands(spec: AnySpec, project: str, backend: Backend) -> None:
     check_priority(spec.priority, project, backend.directory)
     check_size(spec.resources, project, backend.directory)
-    check_queue(backend.store.count_waiting(project), project, backend.directory)
+
+
+def _check_room(jobs: int, project: str, backend: Backend) -> None:
+    check_queue(backend.store.count_waiting(project), project, backend.directory, jobs)
     check_room(backend.storage_use.total(project), 1, project, backend.directory)
-    _locate(spec, project, backend)
-    _require_content(spec, backend.storage)
 
 
-def _require_content(spec: AnySpec, storage: Storage) -> None:
-    """Once the files are known to be the project's. An empty one among others does a job no harm."""
+def _check_inputs(spec: AnySpec, project: str, backend: Backend) -> None:
+    """An empty file among others does a job no harm."""
+    inputs = _locate(spec, project, backend)
     for field, sources in spec.data_sources.items():
-        files = (storage.uploads.find(each) if isinstance(each, str) else None for each in sources)
-        if all(file is not None and not file.bytes for file in files):
+        if all(isinstance(each, str) and is_id("file", each) and _is_empty(inputs[each].place) for each in sources):
             raise SpecError.at(field, "names an empty file (0 bytes); save it again with its rows, and upload that")
+
+
+def _is_empty(file: Place) -> bool:
+    with suppress(FileNotFoundError):  # The store refuses a file that has just been deleted.
+        return not (file.stat().st_size if isinstance(file, Path) else file.size)
+    return False
 
 
 def submit(spec: AnySpec, project: str, idempotency_key: str | None, backend: Backend) -> JobRecord:
@@ -42,6 +62,32 @@ def submit(spec: AnySpec, project: str, idempotency_key: str | None, backend: Ba
     if not was_made_from(job, spec, backend.storage):
         raise JobStateError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
     return job
+
+
+def submit_sweep(request: SweepRequest, project: str, idempotency_key: str | None, backend: Backend) -> SweepRecord:
+    store = backend.store
+    if idempotency_key and (sweep := store.sweep_made_with(idempotency_key, project)):
+        store.save_sweep(sweep)
+    else:
+        members = request.members()
+        _check_members(members, project, backend)
+        check_again = partial(check_queue, project=project, directory=backend.directory, more=len(members))
+        sweep = store.submit_sweep(request, members, idempotency_key, project, check_again)
+    if sweep.request_hash != request.digest:
+        raise JobStateError(f"This Idempotency-Key made {sweep.id}, from another request. Use a new key.")
+    return sweep
+
+
+def _check_members(members: list[Planned], project: str, backend: Backend) -> None:
+    _check_room(len(members), project, backend)
+    located = set()
+    for values, spec in members:
+        with blaming(values):
+            _check_demands(spec, project, backend)
+            # These keys name no input, and are the ones that most sweeps vary.
+            if (inputs := spec.model_dump_json(exclude={"name", "training", "adapter"})) not in located:
+                _check_inputs(spec, project, backend)
+                located.add(inputs)
 
 
 def was_made_from(job: JobRecord, spec: AnySpec, storage: Storage) -> bool:
@@ -65,5 +111,5 @@ def resume(job: JobRecord, resources: Resources | None, backend: Backend) -> Job
     return backend.store.apply(job.id, transitions.resume, resources=resources, priority=priority, on_gpus=on_gpus)
 
 
-def _locate(spec: AnySpec, project: str, backend: Backend) -> None:
-    Locator(backend.settings, backend.storage, backend.store).locate(spec, project)
+def _locate(spec: AnySpec, project: str, backend: Backend) -> dict[str, Input]:
+    return Locator(backend.settings, backend.storage, backend.store).locate(spec, project)

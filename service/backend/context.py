@@ -9,13 +9,14 @@ from tuneyard.core.jobs.records import JobRecord
 from tuneyard.core.jobs.workers import WorkerRecord
 from tuneyard.core.settings import Settings
 from tuneyard.core.storage import Storage
-from tuneyard.core.store.durable_store import DurableStore
 from tuneyard.core.store.job_store import UnknownJobError
+from tuneyard.core.store.sweep_store import SweepStore
 
 from ..access.caller import Caller
 from ..access.directory import Directory
 from ..access.gate import CALLER
 from ..access.limits import room_left
+from ..sweeps.evidence import Evidence
 from ..upkeep.redis_disk import RedisDisk
 from ..upkeep.storage_use import StorageUse
 from ..upkeep.usage_archive import UsageArchive
@@ -27,12 +28,13 @@ from .watching import JobWatcher
 @dataclass(frozen=True)
 class Backend:
     settings: Settings
-    store: DurableStore
+    store: SweepStore
     storage: Storage
     reader: JobReader
     directory: Directory
     usage_archive: UsageArchive
     links: Links
+    evidence: Evidence
     watcher: JobWatcher
     storage_use: StorageUse
     redis_disk: RedisDisk

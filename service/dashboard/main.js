@@ -8,11 +8,14 @@ import { JobPage } from "./pages/job.js";
 import { JobsPage } from "./pages/jobs.js";
 import { NewJobPage } from "./pages/new-job.js";
 import { SignInPage } from "./pages/sign-in.js";
+import { SweepPage } from "./pages/sweep.js";
+import { SweepsPage } from "./pages/sweeps.js";
 import { WorkersPage } from "./pages/workers.js";
 import { Boundary, Empty } from "./parts/basics.js";
 
 function Page({ route: { section, id, tab, query } }) {
   if (section === "jobs") return id ? html`<${JobPage} id=${id} tab=${tab} />` : html`<${JobsPage} query=${query} />`;
+  if (section === "sweeps") return id ? html`<${SweepPage} id=${id} />` : html`<${SweepsPage} query=${query} />`;
   if (section === "compare") return html`<${ComparePage} key=${String(query)} ids=${query.getAll("job")} />`;
   if (section === "new") return html`<${NewJobPage} key=${String(query)} from=${query.get("from")} />`;
   if (section === "workers") return html`<${WorkersPage} />`;
@@ -40,7 +43,7 @@ function App() {
     <button class="skip" onClick=${() => main.current.focus()}>Skip to the content</button>
     <header class="top">
       <a class="brand" href="#/jobs"><img src="dashboard/icon.svg" alt="" />Tuneyard</a>
-      <nav aria-label="Pages">${link("jobs", "Jobs")}${link("workers", "Workers")}<a href="docs">API</a></nav>
+      <nav aria-label="Pages">${link("jobs", "Jobs")}${link("sweeps", "Sweeps")}${link("workers", "Workers")}<a href="docs">API</a></nav>
       <select aria-label="Theme" value=${choice} onChange=${(event) => setTheme(event.target.value)}>
         ${Object.entries(THEMES).map(([name, label]) => html`<option value=${name}>${label}</option>`)}
       </select>

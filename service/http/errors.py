@@ -20,6 +20,7 @@ from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.redis.connections import RebuildingError
 from tuneyard.core.spec.parsing import MAX_PROBLEMS, Problem, SpecError
 from tuneyard.core.store.job_store import UnknownJobError
+from tuneyard.core.store.sweep_store import UnknownSweepError
 
 from .openai_errors import is_openai_path, openai_error_response
 
@@ -89,6 +90,7 @@ def _passing_on(status: int, code: str | None = None) -> ExceptionHandler:
 
 def install_error_handlers(app: FastAPI) -> None:
     app.add_exception_handler(UnknownJobError, _passing_on(404))
+    app.add_exception_handler(UnknownSweepError, _passing_on(404))
     app.add_exception_handler(JobStateError, _passing_on(409))
     app.add_exception_handler(LimitReachedError, _passing_on(409, "limit_reached"))
     app.add_exception_handler(RebuildingError, _passing_on(503))

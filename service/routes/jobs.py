@@ -1,5 +1,6 @@
 """Submitting jobs, and finding them."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -22,6 +23,7 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
 _MOST_SEARCHED = 1000
 # Fewer would match ids by chance.
 _FEWEST_ID_DIGITS = 4
+_PLAINLY_ID = re.compile(r"job-([0-9a-f]{4,16})|([0-9a-f]{8,16})")
 
 _SMALLEST = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": {"train": "file-0123456789abcdef"}}
 SPEC_EXAMPLES: dict[str, dict[str, Any]] = {
@@ -114,10 +116,15 @@ def list_jobs(
     jobs: list[JobRecord] = []
     last = next_cursor = None
     below = None if cursor is None else int(cursor)
+    scope = project or caller.scope
+    # An id is looked up in the index, where a name would have every job read.
+    if id_prefix is None and (digits := _PLAINLY_ID.fullmatch((search or "").strip().lower())):
+        prefix = f"job-{digits[1] or digits[2]}"
+        id_prefix = prefix if any(backend.store.beginning_with(prefix, status, None, model, scope)) else None
     if id_prefix is None:
-        newest = backend.store.newest_first(status, below, max(limit + 1, 20), model, project or caller.scope)
+        newest = backend.store.newest_first(status, below, max(limit + 1, 20), model, scope)
     else:
-        newest = backend.store.beginning_with(id_prefix, status, below, model, project or caller.scope)
+        newest = backend.store.beginning_with(id_prefix, status, below, model, scope)
     for searched, job in enumerate(newest):
         is_match = _has_in_name(job, name) and (_has_in_name(job, search) or _is_start_of_id(search, job))
         if searched == _MOST_SEARCHED or (is_match and len(jobs) == limit):

@@ -12,7 +12,7 @@ import click
 
 from tuneyard import __version__
 
-from .commands import access, chat, control, doctor, files, first_secrets, jobs, local, servers, setup, workers
+from .commands import access, chat, control, doctor, files, first_secrets, jobs, local, servers, setup, sweeps, workers
 from .terminal import exits
 from .terminal.extras import explain_missing
 
@@ -22,7 +22,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Jobs of a service, at TUNEYARD_URL": [
         *(jobs.submit, jobs.list_jobs, jobs.status, jobs.logs, jobs.download),
         *(control.cancel, control.pause, control.resume, control.delete),
-        files.files,
+        *(sweeps.sweep, sweeps.sweeps, files.files),
     ],
     "Running a service": [
         *(servers.up, servers.serve, servers.worker),

@@ -12,7 +12,7 @@ from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 
 from ._client import Client
 from ._errors import AccessError, ClientError, ConflictError, InvalidRequestError, NotFoundError, UnavailableError
-from ._results import Event, Job, Worker
+from ._results import Event, Job, Sweep, SweepSummary, Worker
 
 __all__ = [
     "AccessError",
@@ -29,6 +29,8 @@ __all__ = [
     "Project",
     "Status",
     "StoredFile",
+    "Sweep",
+    "SweepSummary",
     "UnavailableError",
     "Worker",
 ]

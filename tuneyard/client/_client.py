@@ -3,9 +3,9 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tuneyard.core.credentials import API_KEY_PREFIX
 from tuneyard.core.jobs.projects import DEFAULT_PROJECT, ApiKey, NewApiKey, Project
@@ -16,12 +16,29 @@ from . import _transfers
 from ._connection import Connection, route
 from ._errors import ConflictError, InvalidRequestError, NotFoundError
 from ._events import follow_events
-from ._results import Event, Job, Result, Worker, parse
+from ._results import Event, Job, Result, Sweep, SweepSummary, Worker, parse
 from ._transfers import OnProgress
+
+_Watched = TypeVar("_Watched", Job, Sweep)
 
 
 def _ignore(*_: int) -> None:
     pass
+
+
+def _watch(read: Callable[[], _Watched], interval: float) -> Iterator[_Watched]:
+    while not (state := read()).status.has_ended:
+        yield state
+        time.sleep(interval)
+    yield state
+
+
+def _last(states: Iterator[_Watched], timeout: float | None) -> _Watched:
+    began = time.monotonic()
+    for state in states:
+        if not state.status.has_ended and timeout is not None and time.monotonic() - began >= timeout:
+            raise TimeoutError(f"{state.id} is still {state.status} after {timeout:g} s.")
+    return state
 
 
 class Client:
@@ -81,18 +98,11 @@ class Client:
 
     def watch(self, job_id: str, *, interval: float = 0.5) -> Iterator[Job]:
         """The job every `interval` seconds. The last one has ended."""
-        while not (job := self.job(job_id)).status.has_ended:
-            yield job
-            time.sleep(interval)
-        yield job
+        return _watch(lambda: self.job(job_id), interval)
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
         """The job once it has ended, however it ended. A paused job has not. After `timeout` seconds, TimeoutError."""
-        began = time.monotonic()
-        for job in self.watch(job_id):
-            if not job.status.has_ended and timeout is not None and time.monotonic() - began >= timeout:
-                raise TimeoutError(f"{job_id} is still {job.status} after {timeout:g} s.")
-        return job
+        return _last(self.watch(job_id), timeout)
 
     def events(self, job_id: str) -> Iterator[Event]:
         """What has happened to the job, and then what happens, until it ends."""
@@ -160,6 +170,37 @@ class Client:
         chosen = _transfers.choose(job_id, available, [paths] if isinstance(paths, str) else paths)
         _transfers.refuse_to_mix(Path(folder), available, chosen)
         return _transfers.download(self._connection, job_id, chosen, Path(folder), on_progress or _ignore)
+
+    def submit_sweep(
+        self, spec: Mapping[str, Any], vary: Mapping[str, Any], *, idempotency_key: str | None = None, **options: Any
+    ) -> Sweep:
+        """A job for each combination of the values in `vary`. `options` are the other keys of `POST /sweeps`."""
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        body = {"spec": dict(spec), "vary": dict(vary)} | options
+        self._greet()
+        return parse(Sweep, self._connection.call("POST", "/sweeps", json=body, headers=headers))
+
+    def sweep(self, sweep_id: str) -> Sweep:
+        return parse(Sweep, self._connection.call("GET", route("sweeps", sweep_id)))
+
+    def sweeps(self, *, project: str | None = None) -> Iterator[SweepSummary]:
+        """The sweeps that the key sees, newest first, fetched as they are consumed."""
+        return self._list(SweepSummary, "/sweeps", project=project)
+
+    def watch_sweep(self, sweep_id: str, *, interval: float = 1) -> Iterator[Sweep]:
+        """As `watch`. A sweep has ended once all its members have."""
+        return _watch(lambda: self.sweep(sweep_id), interval)
+
+    def wait_for_sweep(self, sweep_id: str, *, timeout: float | None = None) -> Sweep:
+        """As `wait`."""
+        return _last(self.watch_sweep(sweep_id), timeout)
+
+    def cancel_sweep(self, sweep_id: str) -> Sweep:
+        return parse(Sweep, self._connection.call("POST", route("sweeps", sweep_id, "cancel")))
+
+    def delete_sweep(self, sweep_id: str) -> None:
+        """With all its members and their models."""
+        self._delete(route("sweeps", sweep_id))
 
     def workers(self) -> list[Worker]:
         return list(self._list(Worker, "/workers"))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from tuneyard.core import runs
-from tuneyard.core.jobs import records, workers
+from tuneyard.core.jobs import records, sweeps, workers
 
 from ._errors import ClientError
 
@@ -28,6 +28,7 @@ class Job(records.JobView):
     error: Reason | None = None
     warnings: list[Reason] = Field(default=[])
     waiting: Reason | None = None
+    cancel_reason: Reason | None = None
     reduced_resources: dict[str, Any] | None = None
     summary: Summary | None = None
     spec: dict[str, Any]
@@ -45,6 +46,14 @@ class Event(records.JobEvent):
 class Worker(workers.WorkerView):
     set_aside: Reason | None = None
     drain: str | None = None
+
+
+class SweepSummary(sweeps.SweepSummary):
+    stop_early: dict[str, Any] | None
+
+
+class Sweep(SweepSummary, sweeps.SweepView):
+    stop_early: dict[str, Any] | None
 
 
 def parse(kind: type[Result], document: object) -> Result:

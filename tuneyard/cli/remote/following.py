@@ -1,13 +1,14 @@
-"""Staying with a job until it ends."""
+"""Staying with a job or a sweep until it ends."""
 
 import time
 
 import click
 
-from tuneyard.client import Client, Job, UnavailableError
+from tuneyard.client import Client, Job, Sweep, UnavailableError
 
 from ..terminal.display import describe_state, describe_warning
 from ..terminal.progress import RunBar
+from ..terminal.sweeps import describe_counts
 
 # Where there is no terminal, a long run must not write a line for each step.
 _SECONDS_BETWEEN_LINES = 10
@@ -31,3 +32,15 @@ def follow_job(client: Client, job_id: str) -> Job:
         click.echo(f"\nThe job is not stopped. To follow it again: tuneyard status {job_id} --follow", err=True)
         raise
     return job
+
+
+def follow_sweep(client: Client, sweep_id: str) -> Sweep:
+    last_line = ""
+    try:
+        for sweep in client.watch_sweep(sweep_id):
+            if (line := describe_counts(sweep)) != last_line and not sweep.status.has_ended:
+                click.echo(last_line := line, err=True)
+    except (KeyboardInterrupt, UnavailableError):
+        click.echo(f"\nThe sweep is not stopped. To follow it again: tuneyard sweeps show {sweep_id} -f", err=True)
+        raise
+    return sweep

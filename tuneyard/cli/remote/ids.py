@@ -38,6 +38,10 @@ def find_file(client: Client, text: str) -> str:
     return _find("file", text, lambda _: (file.id for file in client.files()), "files list")
 
 
+def find_sweep(client: Client, text: str) -> str:
+    return _find("sweep", text, lambda _: (sweep.id for sweep in client.sweeps()), "sweeps list")
+
+
 def find_key(client: Client, text: str) -> str:
     return _find("key", text, lambda _: (key.id for key in client.keys()), "keys list")  # noqa: SIM118
 

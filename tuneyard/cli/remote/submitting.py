@@ -1,67 +1,98 @@
-"""From a spec on this machine to one that the service can run."""
+"""From specs on this machine to ones that the service can run."""
 
-from collections.abc import Callable, Iterable
-from functools import reduce
-from operator import getitem
-from typing import Any
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tuneyard.client import Client, Job
+from tuneyard.client import Client, Job, Sweep
 from tuneyard.core.inputs import chat_templates
 from tuneyard.core.jobs.records import is_id, parse_job_reference
+from tuneyard.core.spec import AnySpec
 from tuneyard.core.spec.s3_urls import SCHEME
 
 from ..specs.spec_files import SpecFile
+from ..specs.sweep_files import SweepFile
 from ..terminal.progress import transfer_bar
 from .ids import find_job
 
 # They stand for the files that are yet to be uploaded. The service checks nothing about them.
 _ANY_DATA = {"dataset": "to-be/uploaded"}
 _ANY_TEMPLATE = "default"
+# What can lie between a key and the name that it holds.
+_INSIDE = re.compile(r"(\.\d+)?(\.name|\.source)?$")
+
+
+class _Renaming(NamedTuple):
+    """What the service is to be told in place of each local name."""
+
+    fields: Collection[str]
+    names: Mapping[str, Any]
+    templates: Mapping[str, str]
+
+    def __call__(self, value: Any, key: str = "") -> Any:
+        """`value` lies at `key` of a spec."""
+        if isinstance(value, list):
+            return [self(item, f"{key}.{number}") for number, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {name: self(item, f"{key}.{name}" if key else name) for name, item in value.items()}
+        if key == chat_templates.KEY:
+            return self.templates.get(value, value)
+        return self.names.get(value, value) if _INSIDE.sub("", key, count=1) in self.fields else value
 
 
 def submit_file(client: Client, file: SpecFile) -> Job:
-    """Local files are uploaded, other local paths made absolute, and jobs' ids completed."""
-    spec = file.spec
-    template = spec.template_name
-    template_file = [template] if template and chat_templates.form_of(template) == "place" else []
-    for field, sources in (spec.data_sources | {chat_templates.KEY: [*template_file]}).items():
-        for name in (each for each in sources if isinstance(each, str) and each not in file.paths):
-            if not (is_id("file", name) or name.startswith(("/", SCHEME))):
-                raise file.not_found(field, name)
-    names: dict[str, Any] = {name: str(path) for name, path in file.paths.items()}
-    for name in spec.model_names:
+    return client.submit(_upload(client, [file])(_given(file.spec)))
+
+
+def submit_sweep(client: Client, file: SweepFile) -> Sweep:
+    renamed, document = _upload(client, file.members), file.document
+    vary = {
+        key: [renamed(value, key) for value in choices] if isinstance(choices, list) else choices
+        for key, choices in document["vary"].items()
+    }
+    return client.submit_sweep(**document | {"spec": renamed(document["spec"]), "vary": vary})
+
+
+def _given(spec: AnySpec) -> dict[str, Any]:
+    """Only the keys that were given, so that a service of an older release takes it."""
+    return spec.model_dump(mode="json", exclude_unset=True)
+
+
+def _upload(client: Client, files: Sequence[SpecFile]) -> _Renaming:
+    """Local files are uploaded once, other local paths made absolute, and jobs' ids completed."""
+    for file in files:
+        _require_found(file)
+    specs, paths = [file.spec for file in files], {name: path for file in files for name, path in file.paths.items()}
+    fields = {field for spec in specs for field in (*spec.models, *spec.data_sources)}
+    names = {name: str(path) for name, path in paths.items()}
+    for name in dict.fromkeys(name for spec in specs for name in spec.model_names):
         if reference := parse_job_reference(name):
             names[name] = f"job:{find_job(client, reference[0])}" + "".join(name.partition("@")[1:])
 
-    def document(data: dict[str, Any], templates: dict[str, str]) -> dict[str, Any]:
-        # Only the keys that were given, so that a service of an older release takes it.
-        given = spec.model_dump(mode="json", exclude_unset=True)
-        given = _renamed(given, [chat_templates.KEY] if template else [], (names | templates).get)
-        return _renamed(given, [*spec.models, *spec.data_sources], (names | data).get)
+    uploads = {name: paths[name] for spec in specs for name in spec.file_names if name in paths}
+    uploads = {name: path for name, path in uploads.items() if path.is_file()}
+    template_names = {spec.template_name for spec in specs if spec.template_name}
 
-    uploads = {name: file.paths[name] for name in spec.file_names if name in file.paths and file.paths[name].is_file()}
-    if uploads:
-        # Before an upload that may take an hour.
-        client.validate(document(dict.fromkeys(uploads, _ANY_DATA), dict.fromkeys(uploads, _ANY_TEMPLATE)))
-    if template in uploads:
+    def renaming(data: Mapping[str, Any], templates: Mapping[str, str]) -> _Renaming:
+        known = {**names, **templates}
+        return _Renaming(fields, {**names, **data}, {name: known[name] for name in template_names & known.keys()})
+
+    if uploads:  # Before an upload that may take an hour.
+        stand_ins = renaming(dict.fromkeys(uploads, _ANY_DATA), dict.fromkeys(uploads, _ANY_TEMPLATE))
+        client.validate(stand_ins(_given(specs[0])))
+    for template in template_names & uploads.keys():
         chat_templates.require_template(template, uploads[template])
     ids = {}
     for name, path in uploads.items():
         with transfer_bar(f"Uploading {name}") as on_progress:
             ids[name] = client.upload(path, on_progress=on_progress).id
-    return client.submit(document(ids, ids))
+    return renaming(ids, ids)
 
 
-def _renamed(document: dict[str, Any], fields: Iterable[str], new_name: Callable[[str], Any]) -> dict[str, Any]:
-    def rename(value: Any) -> Any:
-        if isinstance(value, list):
-            return [rename(item) for item in value]
-        if isinstance(value, dict):
-            return value | {key: rename(value[key]) for key in ("name", "source") if key in value}
-        return new_name(value) or value if isinstance(value, str) else value
-
-    for field in fields:
-        *parents, key = field.split(".")
-        section = reduce(getitem, parents, document)
-        section[key] = rename(section[key])
-    return document
+def _require_found(file: SpecFile) -> None:
+    template = file.spec.template_name
+    template_file = [template] if template and chat_templates.form_of(template) == "place" else []
+    for field, sources in (file.spec.data_sources | {chat_templates.KEY: [*template_file]}).items():
+        for name in (each for each in sources if isinstance(each, str) and each not in file.paths):
+            if not (is_id("file", name) or name.startswith(("/", SCHEME))):
+                raise file.not_found(field, name)

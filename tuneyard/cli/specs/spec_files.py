@@ -1,6 +1,6 @@
 """A spec in a file, whose paths are relative to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,15 +21,18 @@ class SpecFile(NamedTuple):
 
 
 def load_spec(path: Path, overrides: Sequence[str]) -> SpecFile:
+    typed = {name for _, text in map(split_override, overrides) for name in (text, *texts_in(parse_value(text)))}
+    return locate(override(read_document(path), overrides), path.parent, typed)
+
+
+def locate(spec: AnySpec, home: Path, typed: Container[str]) -> SpecFile:
     """A path that was typed on the command line is looked for from the current folder first, as the shell has it."""
-    spec = override(read_document(path), overrides)
-    typed = {name for _, text in map(split_override, overrides) for name in (text, *_texts(parse_value(text)))}
     paths = {}
     for name in [*spec.model_names, *spec.data_files]:
-        folders = [Path(), path.parent] if name in typed else [path.parent]
+        folders = [Path(), home] if name in typed else [home]
         if found := [each for folder in folders if (each := _existing(folder, name))]:
             paths[name] = found[0]
-    return SpecFile(spec, path.parent, paths)
+    return SpecFile(spec, home, paths)
 
 
 def _existing(folder: Path, name: str) -> Path | None:
@@ -41,9 +44,9 @@ def _existing(folder: Path, name: str) -> Path | None:
         return None
 
 
-def _texts(value: object) -> Iterator[str]:
+def texts_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from texts_in(item)

@@ -26,7 +26,7 @@ _BECAUSE = {
 def conclude(job: JobRecord, now: float, lease: Lease) -> JobChange:
     outcome, (culprit, failed) = lease.members[0].outcome, _cause(lease)
     if isinstance(outcome, Finished) and lease.stage is not Stage.PREPARE:
-        job.summary, job.drops_precomputed = outcome.summary, True
+        job.summary, job.drops_precomputed, job.cancel_reason = outcome.summary, True, None
         result = job.spec.result
         return _end(job, now, Status.SUCCEEDED, _MODEL_IS_READY if result == MODEL else f"The result is in {result}.")
     if job.cancel_requested:
@@ -142,7 +142,8 @@ def paused(job: JobRecord) -> JobChange:
 
 
 def cancelled(job: JobRecord, now: float) -> JobChange:
-    return _end(job, now, Status.CANCELLED, "Cancelled.", StopReason.CANCEL)
+    message = job.cancel_reason.message if job.cancel_reason else "Cancelled."
+    return _end(job, now, Status.CANCELLED, message, StopReason.CANCEL)
 
 
 def fail(job: JobRecord, now: float, failure: Failure) -> JobChange:

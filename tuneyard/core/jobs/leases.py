@@ -106,6 +106,7 @@ class Ticket:
     uses_hub: bool = False
     rate_limited_until: float = 0
     is_refused: bool = False
+    sweep: str | None = None
 
     @property
     def total_slots(self) -> int:

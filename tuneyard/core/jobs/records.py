@@ -18,11 +18,11 @@ from .migrations import from_format_1
 from .projects import DEFAULT_PROJECT
 
 
-def new_id(kind: Literal["job", "file", "key"]) -> str:
+def new_id(kind: Literal["job", "file", "key", "sweep"]) -> str:
     return f"{kind}-{secrets.token_hex(8)}"
 
 
-def is_id(kind: Literal["job", "file"], text: str) -> bool:
+def is_id(kind: Literal["job", "file", "sweep"], text: str) -> bool:
     """Only text that passes this goes into a key or a path."""
     return re.fullmatch(f"{kind}-[0-9a-f]{{16}}", text) is not None
 
@@ -66,10 +66,23 @@ class Waiting(BaseModel):
     message: str
 
 
+class CancelCode(StrEnum):
+    """Why a sweep cancelled one of its members."""
+
+    SWEEP_CANCELLED = "sweep_cancelled"
+    STOPPED_EARLY = "stopped_early"
+
+
+class CancelReason(BaseModel):
+    code: CancelCode
+    message: str
+
+
 class JobView(BaseModel):
     id: str
     name: str | None
     project: str = DEFAULT_PROJECT
+    sweep: str | None = Field(default=None, description="The id of the sweep that made it.")
     status: Status = Status.QUEUED
     phase: Phase = Phase.WAITING
     attempt: int = Field(default=0, description="Counts from 1; 0 until the first attempt starts.")
@@ -78,6 +91,7 @@ class JobView(BaseModel):
     warnings: list[JobWarning] = Field(default=[], description="What it went on in spite of, over all its attempts.")
     waiting: Waiting | None = Field(default=None, description="Why a queued job has no worker.")
     cancel_requested: bool = False
+    cancel_reason: CancelReason | None = Field(default=None, description="If its sweep cancelled it.")
     pause_requested: bool = False
     worker: str | None = Field(default=None, description="The worker that has the job now; of several, node 0.")
     workers: list[str] = Field(default=[], description="The worker of each node.")
@@ -174,6 +188,8 @@ class JobRecord(JobView):
     output: str | None = None
     # Set at its success. The API then deletes that folder.
     drops_precomputed: bool = False
+    # Its user has resumed it since its sweep stopped it early.
+    is_spared: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -188,6 +204,11 @@ class JobRecord(JobView):
     @property
     def is_waiting(self) -> bool:
         return self.status is Status.QUEUED and self.lease is None
+
+    @property
+    def can_succeed(self) -> bool:
+        """Or has, without a user's resuming it."""
+        return self.status is Status.SUCCEEDED or not (self.status.has_ended or self.cancel_requested)
 
     @property
     def queued_at(self) -> float:
@@ -240,6 +261,7 @@ class JobRecord(JobView):
             uses_hub=self.uses_hub,
             rate_limited_until=self.rate_limited_until,
             is_refused=self.is_refused,
+            sweep=self.sweep,
         )
 
 

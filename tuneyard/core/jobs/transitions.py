@@ -11,7 +11,7 @@ from ..runs import Advanced, Failed, JobWarning, Outcome, Phase, Rendezvous
 from ..spec import Resources, Stage
 from . import endings
 from .leases import Lease, Member, StopReason, Ticket
-from .records import AttemptStart, EventType, JobChange, JobRecord, Status
+from .records import AttemptStart, CancelCode, CancelReason, EventType, JobChange, JobRecord, Status
 
 
 class JobStateError(Exception):
@@ -185,16 +185,27 @@ def evict(job: JobRecord, now: float, *, token: int, worker: str) -> JobChange:
     return _ask_to_stop(lease, StopReason.DRAIN, message) if lease.has_started else _withdraw(job, message)
 
 
-def cancel(job: JobRecord, now: float) -> JobChange | None:
+def cancel(job: JobRecord, now: float, *, reason: CancelReason | None = None) -> JobChange | None:
     if job.status.has_ended and job.status is not Status.CANCELLED:
         raise JobStateError(f"{job.id} has already {job.status}.")
     if job.cancel_requested:
         return None
-    job.cancel_requested = True
+    job.cancel_requested, job.cancel_reason = True, reason
     if job.lease is None or not job.lease.has_started:
         return endings.cancelled(job, now)
     job.lease.stop = StopReason.CANCEL
     return JobChange(EventType.CANCEL_REQUESTED, "Asked the worker to stop.", StopReason.CANCEL)
+
+
+def stop_early(
+    job: JobRecord, now: float, *, other: JobRecord | None, seen: Mapping[str, float | None], why: str
+) -> JobChange | None:
+    """`other` leads the sweep. Neither may have had an evaluation since the one with the held-out loss in `seen`."""
+    if other is None or not other.can_succeed or job.phase is not Phase.TRAINING or job.is_spared:
+        raise JobStateError(f"{job.id} or its sweep's leader has gone on meanwhile.")
+    if any(each.progress.eval_loss != seen[each.id] for each in (job, other) if each.status is Status.RUNNING):
+        raise JobStateError(f"{job.id} or its sweep's leader has a newer evaluation.")
+    return cancel(job, now, reason=CancelReason(code=CancelCode.STOPPED_EARLY, message=why))
 
 
 def pause(job: JobRecord, now: float) -> JobChange | None:
@@ -231,7 +242,8 @@ def resume(
     if resources is not None:
         job.spec, job.reduced_resources = job.spec.model_copy(update={"resources": resources}), None
     job.cancel_requested = job.pause_requested = False
-    job.error = job.ended_at = None
+    job.is_spared |= job.cancel_reason is not None and job.cancel_reason.code is CancelCode.STOPPED_EARLY
+    job.error = job.ended_at = job.cancel_reason = None
     suspects, job.not_before, job.avoid = job.suspects, 0, []
     endings.forget_troubles(job)
     job.suspects = suspects

@@ -24,6 +24,8 @@ GPU_POOLS = "tuneyard:gpu-pools"
 # Changes and deletions that storage is yet to learn of, by their time.
 UNSAVED = "tuneyard:unsaved"
 UNREMOVED = "tuneyard:unremoved"
+# The sweeps whose members are yet to be cancelled, likewise.
+CANCELLING = "tuneyard:cancelling"
 # The run of the Redis server that was last compared with storage, and when. No other run's data is trusted.
 CHECKED_RUN = "tuneyard:checked-run"
 CHECKED_AT = "tuneyard:checked-at"
@@ -102,6 +104,18 @@ def model_indices(project: str | None) -> str:
 
 def idempotency(key_hash: str) -> str:
     return f"tuneyard:idempotency:{key_hash}"
+
+
+def sweep(sweep_id: str) -> str:
+    return f"tuneyard:sweep:{sweep_id}"
+
+
+def sweeps(project: str | None) -> str:
+    return "tuneyard:sweeps" if project is None else f"tuneyard:project:{project}:sweeps"
+
+
+def sweep_idempotency(key_hash: str) -> str:
+    return f"tuneyard:sweep-idempotency:{key_hash}"
 
 
 def link(token: str) -> str:

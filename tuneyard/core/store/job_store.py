@@ -35,7 +35,7 @@ _SCANNED_AT_ONCE = 2_000
 _SPECS_KEPT = 64
 # Too frequent to be worth a write to storage each. They go there with the next change.
 _MINOR_EVENTS = (EventType.PLACED, EventType.CHECKPOINTED)
-_ACCEPTED = JobChange(EventType.SUBMITTED, "Accepted.")
+ACCEPTED = JobChange(EventType.SUBMITTED, "Accepted.")
 
 
 class UnknownJobError(LookupError):
@@ -53,7 +53,7 @@ def job_key(job_id: str) -> str:
     return keys.job(job_id)
 
 
-def _key_hash(idempotency_key: str, project: str) -> str:
+def key_hash(idempotency_key: str, project: str) -> str:
     return keys.digest(f"{project} {idempotency_key}")
 
 
@@ -82,17 +82,23 @@ class JobStore:
         self._redis.delete(keys.NOTHING)
 
     def new_record(
-        self, job_id: str, spec: AnySpec, idempotency_key: str | None = None, project: str = DEFAULT_PROJECT
+        self,
+        job_id: str,
+        spec: AnySpec,
+        idempotency_key: str | None = None,
+        project: str = DEFAULT_PROJECT,
+        sweep: str | None = None,
     ) -> JobRecord:
         """A record with its place in the queue. It is a job once it is given to `add`."""
         return JobRecord(
             id=job_id,
             name=spec.name,
             project=project,
+            sweep=sweep,
             spec=spec,
             created_at=datetime.fromtimestamp(self.now(), UTC),
             sequence=self._redis.incr(keys.SEQUENCE),
-            idempotency_hash=_key_hash(idempotency_key, project) if idempotency_key else None,
+            idempotency_hash=key_hash(idempotency_key, project) if idempotency_key else None,
         )
 
     def add(self, job: JobRecord) -> JobRecord:
@@ -106,20 +112,23 @@ class JobStore:
             pipe.multi()
             if job.idempotency_hash is not None:
                 pipe.set(key, job.id, ex=IDEMPOTENCY_SECONDS)
-            now = job.created_at.timestamp()
-            self._record(pipe, job, _ACCEPTED, now)
-            self._write(pipe, job, None)
-            self._note_unsaved(pipe, job, now)
-            keys.wake(pipe)
+            self._enqueue(pipe, job)
             return job
 
         added = self._transaction(body, key)
         if added is job:
-            _log_event(job, _ACCEPTED)
+            log_event(job, ACCEPTED)
         return added
 
+    def _enqueue(self, pipe: Pipeline, job: JobRecord) -> None:
+        now = job.created_at.timestamp()
+        self._record(pipe, job, ACCEPTED, now)
+        self._write(pipe, job, None)
+        self._note_unsaved(pipe, job, now)
+        keys.wake(pipe)
+
     def made_with(self, idempotency_key: str, project: str) -> JobRecord | None:
-        job_id = self._redis.get(keys.idempotency(_key_hash(idempotency_key, project)))
+        job_id = self._redis.get(keys.idempotency(key_hash(idempotency_key, project)))
         return self._find(self._redis, job_id) if job_id else None
 
     def get(self, job_id: str) -> JobRecord:
@@ -140,14 +149,26 @@ class JobStore:
         raise UnknownJobError(job_id)
 
     def apply(
-        self, job_id: str, transition: Transition, *, placements: int | None = None, **arguments: Any
+        self,
+        job_id: str,
+        transition: Transition,
+        *,
+        placements: int | None = None,
+        other: str | None = None,
+        **arguments: Any,
     ) -> JobRecord:
-        """Run a function of `transitions` atomically. An offer passes the count of `placements` that it rests on."""
+        """Run a function of `transitions` atomically. An offer passes the count of `placements` that it rests on.
+
+        A change that rests on an `other` job gets that one's record, and commits only while that stays as it is.
+        """
 
         def body(pipe: Pipeline) -> tuple[JobRecord, JobChange | None, bool]:
             job, now = self._find(pipe, job_id) or self._miss(job_id), keys.now(pipe)
             if placements is not None and int(pipe.get(keys.PLACEMENTS) or 0) != placements:
                 raise PlacementRaceError
+            if other is not None:
+                pipe.watch(job_key(other))
+                arguments["other"] = self._find(pipe, other)
             status, output, holdings = job.status, job.output, _holdings(job)
             change = transition(job, now, **arguments)
             if job.status is Status.QUEUED and status is not Status.QUEUED:
@@ -176,7 +197,7 @@ class JobStore:
         watched = [] if placements is None else [keys.PLACEMENTS]
         job, change, is_major = self._transaction(body, job_key(job_id), *watched)
         if change is not None:
-            _log_event(job, change)
+            log_event(job, change)
         if is_major:
             self._changed(job)
         return job
@@ -240,16 +261,18 @@ class JobStore:
             job, now = self._find(pipe, job_id) or self._miss(job_id), keys.now(pipe)
             if not job.status.has_ended:
                 raise JobStateError(f"{job_id} is {job.status}. Cancel it, and delete it once it has ended.")
-            inputs = job_id, dependencies.checkpoints_of(job_id)
-            for user in dependencies.users(pipe, *inputs):
-                raise JobStateError(f"{user} needs the model of {job_id}. Delete it once that has ended.")
+            self._require_unneeded(pipe, job_id)
             pipe.multi()
-            dependencies.mark(pipe, *inputs)
+            dependencies.mark(pipe, job_id, dependencies.checkpoints_of(job_id))
             self._erase(pipe, job)
             usage.outlive_job(pipe, usage.Charge.of(job))
             pipe.zadd(keys.UNREMOVED, {job_id: now})
 
         self._transaction(body, job_key(job_id))
+
+    def _require_unneeded(self, pipe: Pipeline, job_id: str) -> None:
+        for user in dependencies.users(pipe, job_id, dependencies.checkpoints_of(job_id)):
+            raise JobStateError(f"{user} needs the model of {job_id}. Delete it once that has ended.")
 
     def mark_for_deletion(self, name: str) -> str | None:
         """Keep new jobs from naming an input of `dependencies`. If an unfinished job needs it, its id instead."""
@@ -350,7 +373,7 @@ def parse_events(entries: list[tuple[str, dict[str, str]]]) -> list[tuple[str, J
     return [(entry_id, JobEvent.model_validate_json(fields["event"])) for entry_id, fields in entries]
 
 
-def _log_event(job: JobRecord, change: JobChange) -> None:
+def log_event(job: JobRecord, change: JobChange) -> None:
     fields = {
         "job_id": job.id,
         "project": job.project,

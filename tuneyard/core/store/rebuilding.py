@@ -7,15 +7,17 @@ from functools import partial
 
 from pydantic_core import from_json
 
-from ..jobs.records import EventType, JobChange, JobRecord
+from ..jobs.records import EventType, JobChange, JobEvent, JobRecord
+from ..jobs.sweeps import SweepRecord
 from ..redis import keys
 from ..redis.connections import RUN_ARGUMENTS, require_checked
 from ..redis.types import Pipeline
 from ..storage import Storage
 from ..storage.blobs import side_by_side
-from . import pairing
+from . import pairing, sweep_records
 from .history import History, Snapshot
-from .job_store import IDEMPOTENCY_SECONDS, JobStore
+from .job_store import ACCEPTED, IDEMPOTENCY_SECONDS, JobStore
+from .sweep_records import StoredSweeps
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ class Rebuilder(JobStore):
         super().__init__(url, timeout)
         self._storage = storage
         self._history = History(storage)
+        self._sweeps = StoredSweeps(storage)
 
     def rebuild_if_needed(self, lease_seconds: float) -> int:
         """Restore the jobs that storage knows better, and return how many."""
@@ -47,6 +50,7 @@ class Rebuilder(JobStore):
                     self._erase(pipe, job)
                     pipe.execute()
         restored = sum(self._restore(snapshot, lease_seconds) for snapshot in self._newer_in_storage())
+        restored += self._restore_sweeps(lease_seconds)
         self._storage.identity.verify()
 
         def finish(pipe: Pipeline) -> None:
@@ -116,6 +120,46 @@ class Rebuilder(JobStore):
             return True
 
         return self._transaction(body, keys.job(snapshot.job.id))
+
+    def _restore_sweeps(self, lease_seconds: float) -> int:
+        """After the jobs. Returns how many members it had to add to those."""
+        # In this order: a sweep reaches storage before Redis.
+        in_redis, stored = self._redis.zrange(keys.sweeps(None), 0, -1), self._sweeps.ids()
+        for sweep_id in set(in_redis).difference(stored):
+            if deleted := sweep_records.find(self._redis, sweep_id):
+                with self._redis.pipeline() as pipe:
+                    sweep_records.erase(pipe, deleted)
+                    pipe.execute()
+        sweeps = filter(None, side_by_side(self._sweeps.read, set(stored).difference(in_redis)))
+        added = sum(self._restore_sweep(sweep, lease_seconds) for sweep in sweeps)
+        marked = set(self._sweeps.cancellations.names()).intersection(stored)
+        # A cancellation that Redis alone knows of is over, or was never answered.
+        for sweep_id in set(self._redis.zrange(keys.CANCELLING, 0, -1)) - marked:
+            self._redis.zrem(keys.CANCELLING, sweep_id)
+        if marked:
+            self._redis.zadd(keys.CANCELLING, dict.fromkeys(marked, 0))
+        return added
+
+    def _restore_sweep(self, sweep: SweepRecord, lease_seconds: float) -> int:
+        """It was accepted if any member was. Those that its API did not live to save begin as they were submitted."""
+        states = zip(sweep.job_ids, self._redis.mget(map(keys.job, sweep.job_ids)), strict=True)
+        missing = [job_id for job_id, state in states if state is None]
+        if missing == sweep.job_ids and not any(map(self._history.is_deleted, missing)):
+            return 0
+        added = 0
+        for job in side_by_side(self._storage.accepted_job, missing):
+            if job is not None and not self._history.revisions(job.id):
+                job.events_recorded = 1
+                event = JobEvent(**ACCEPTED._asdict(), time=job.created_at, status=job.status, attempt=0)
+                snapshot = Snapshot(job=job, events=[(f"{job.created_at.timestamp() * 1000:.0f}-0", event)])
+                self._history.write(snapshot)
+                added += self._restore(snapshot, lease_seconds)
+        now = self.now()
+        with self._redis.pipeline() as pipe:
+            pipe.eval(_RAISE_TO, 1, keys.SEQUENCE, sweep.sequence)
+            sweep_records.write(pipe, sweep, now)
+            pipe.execute()
+        return added
 
 
 def _batches(job_ids: list[str]) -> Iterator[list[str]]:

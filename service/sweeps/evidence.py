@@ -1,0 +1,77 @@
+"""What a member's files say about its held-out examples."""
+
+import math
+import threading
+from array import array
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic_core import from_json
+
+from tuneyard.core import runs
+from tuneyard.core.jobs.records import JobRecord
+from tuneyard.core.storage.outputs import Outputs
+
+T = TypeVar("T")
+
+_MOST_KEPT = 4096
+_MOST_GRADES_KEPT = 4_000_000
+
+
+class Grades(NamedTuple):
+    # Equal for two jobs that were graded on the same examples.
+    examples: int
+    # In the order of their sources and lines. NaN where the grader failed.
+    scores: "array[float]"
+
+
+class Evidence:
+    """What it reads never changes within an attempt, and so is read once."""
+
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs = outputs
+        self._known: dict[Hashable, Any] = {}
+        self._grades_kept = 0
+        self._lock = threading.Lock()
+
+    def targets(self, job: JobRecord) -> int | None:
+        """How many held-out tokens its losses are means over."""
+
+        def read() -> int | None:
+            if (file := self._outputs.open(job, runs.DATA_REPORT)) is None:
+                return None
+            with file.content as content:
+                held_out = from_json(content.read()).get("eval")
+            return int(held_out["supervised_tokens"]) if held_out else None
+
+        return self._once((job.id, job.output), read)
+
+    def grades(self, job: JobRecord, grader: str) -> Grades | None:
+        """Of a job that has succeeded."""
+
+        def read() -> Grades | None:
+            if (file := self._outputs.open(job, runs.PREDICTIONS)) is None:
+                return None
+            with file.content as content:
+                rows = [((row["source"], row["line"]), row["scores"].get(grader)) for row in map(from_json, content)]
+            rows.sort(key=lambda row: row[0])
+            self._grades_kept += len(rows)
+            scores = array("d", (math.nan if score is None else score for _, score in rows))
+            return Grades(hash(tuple(example for example, _ in rows)), scores)
+
+        return self._once((job.id, job.output, grader), read)
+
+    def _once(self, key: Hashable, read: Callable[[], T | None]) -> T | None:
+        """A file that is missing may yet come. A damaged one tells nothing."""
+        if (value := self._known.get(key)) is not None:
+            return value  # type: ignore[no-any-return]
+        try:
+            value = read()
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+        with self._lock:
+            if len(self._known) >= _MOST_KEPT or self._grades_kept > _MOST_GRADES_KEPT:
+                self._known.clear()
+                self._grades_kept = 0
+            self._known[key] = value
+        return value

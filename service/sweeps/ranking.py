@@ -1,0 +1,134 @@
+"""Which member's exported model is best, and whether its lead could be chance."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tuneyard.core.jobs.records import JobRecord, Status
+from tuneyard.core.jobs.sweeps import Metric, Ranked, Ranking, SweepRecord
+from tuneyard.core.runs import Summary
+from tuneyard.core.spec import Spec
+from tuneyard.core.storage.blobs import side_by_side
+
+from . import noise
+from .evidence import Evidence
+from .noise import Interval
+
+# Only so many members' answers are read. The others are compared by their intervals.
+MOST_PAIRED = 10
+
+_NOT_COMPARABLE = (
+    "The members cannot be ranked: their losses are means over different tokens, as with different tokenizers, chat "
+    "templates or lengths. Name a grader in evaluation.graders, whose score compares any models."
+)
+_OTHER_EXAMPLES = (
+    "The members cannot be ranked: they were graded on different examples, as when each drops other rows. Give the "
+    "held-out examples as data.eval, and only such as every member can use."
+)
+
+
+class _Entry(NamedTuple):
+    job: JobRecord
+    value: float
+    interval: Interval | None
+
+
+def shared_loss(jobs: Sequence[JobRecord]) -> str:
+    """The members' own metric if it means the same for all, and else the cross-entropy."""
+    specs = [job.spec for job in jobs if isinstance(job.spec, Spec)]
+    if not specs or specs[0].is_judged_by_grader:
+        return "eval_loss"
+    meanings = [(spec.metric, spec.loss, spec.loss.learns_from_original and spec.model) for spec in specs]
+    return specs[0].metric if all(each == meanings[0] for each in meanings) else "eval_loss"
+
+
+def same_targets(jobs: Sequence[JobRecord], evidence: Evidence) -> bool:
+    """A loss is the held-out text's log-likelihood over its number of targets, so equal numbers make losses comparable."""
+    counts = set(side_by_side(evidence.targets, jobs))
+    if None not in counts:
+        return len(counts) == 1
+    return len(counts) <= 2 and all(job.spec.model == jobs[0].spec.model for job in jobs)
+
+
+def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> Ranking:
+    done = [(job, job.summary) for job in jobs if job.status is Status.SUCCEEDED and job.summary]
+    is_over = all(job.status.has_ended for job in jobs)
+    metric, entries = _by_score(done) or _by_loss(done, shared_loss(jobs))
+    if not entries:
+        return Ranking(verdict=f"No member has succeeded with a held-out figure{'' if is_over else ' yet'}.")
+    if not metric.is_score and not same_targets([entry.job for entry in entries], evidence):
+        return Ranking(verdict=_NOT_COMPARABLE)
+    first = entries[:MOST_PAIRED] if metric.is_score and len(entries) > 1 else []
+    grades = side_by_side(lambda entry: evidence.grades(entry.job, metric.name), first)
+    if len({each.examples for each in grades if each}) > 1:
+        return Ranking(verdict=_OTHER_EXAMPLES)
+
+    values = {member.id: member.values for member in sweep.members}
+    ranked = []
+    for place, (job, value, interval) in enumerate(entries):
+        paired = None
+        if 0 < place < len(grades) and (ahead := grades[0]) and (behind := grades[place]):
+            paired = noise.paired_gap(ahead.scores, behind.scores)
+        gap = paired or (_unpaired_gap(entries[0], entries[place], metric) if place else None)
+        ranked.append(
+            Ranked(
+                id=job.id,
+                values=values[job.id],
+                rank=place + 1,
+                value=value,
+                interval=interval,
+                gap_interval=gap,
+                is_paired=paired is not None,
+                within_noise=None if gap is None else gap[0] <= 0,
+            )
+        )
+    doubts = {each.within_noise for each in ranked[1:]}
+    within_noise = True if True in doubts else False if doubts == {False} else None
+    verdict = _verdict(ranked, metric, within_noise, is_over)
+    return Ranking(metric=metric, ranking=ranked, best=ranked[0].id, within_noise=within_noise, verdict=verdict)
+
+
+def _by_score(done: list[tuple[JobRecord, Summary]]) -> tuple[Metric, list[_Entry]] | None:
+    """Of equal scores, the lower loss goes first."""
+    names = {next(iter(summary.scores), None) for _, summary in done}
+    if len(names) != 1 or (name := names.pop()) is None:
+        return None
+    by_loss = sorted(done, key=lambda each: _loss(each[1], "eval_loss", math.inf))
+    scores = [(job, summary.scores[name]) for job, summary in by_loss]
+    entries = [_Entry(job, score.model, score.interval) for job, score in scores if score.model is not None]
+    return (Metric(name=name, is_score=True), sorted(entries, key=lambda entry: -entry.value)) if entries else None
+
+
+def _by_loss(done: list[tuple[JobRecord, Summary]], name: str) -> tuple[Metric, list[_Entry]]:
+    entries = []
+    for job, summary in done:
+        if math.isfinite(value := _loss(summary, name, math.inf)):
+            error = _loss(summary, f"{name}_error", math.inf)
+            entries.append(_Entry(job, value, noise.around(value, error) if math.isfinite(error) else None))
+    return Metric(name=name, is_score=False), sorted(entries, key=lambda entry: entry.value)
+
+
+def _loss(summary: Summary, name: str, default: float) -> float:
+    value = getattr(summary.exported_eval, name, None)
+    return default if value is None else float(value)
+
+
+def _unpaired_gap(best: _Entry, other: _Entry, metric: Metric) -> Interval | None:
+    higher, lower = (best, other) if metric.is_score else (other, best)
+    if higher.interval is None or lower.interval is None:
+        return None
+    return noise.unpaired_gap(higher.value, higher.interval, lower.value, lower.interval)
+
+
+def _verdict(ranked: list[Ranked], metric: Metric, within_noise: bool | None, is_over: bool) -> str:
+    best = ranked[0]
+    if len(ranked) == 1:
+        return f"Only one member has a result{'' if is_over else ' so far'}: {metric.name} {best.value:.4g}."
+    lead = f"The best{'' if is_over else ' so far'} has {metric.name} {best.value:.4g}, and the next {ranked[1].value:.4g}."
+    if within_noise is None:
+        return f"{lead} There is no measure of this figure's noise."
+    if not within_noise:
+        return f"{lead} The lead is larger than the noise."
+    tied = sum(bool(each.within_noise) for each in ranked)
+    others = "1 other member" if tied == 1 else f"{tied} other members"
+    return f"{lead} The lead is within the noise: {others} may be as good. More held-out examples would tell."
