@@ -10,7 +10,9 @@ from pydantic_core import from_json
 
 from tuneyard.core import runs
 from tuneyard.core.jobs.records import JobRecord
+from tuneyard.core.spec import EvaluateSpec
 from tuneyard.core.storage.outputs import Outputs
+from tuneyard.grading.intervals import Interval, gain_interval
 
 T = TypeVar("T")
 
@@ -18,9 +20,8 @@ _MOST_KEPT = 4096
 _MOST_GRADES_KEPT = 4_000_000
 
 
-class Grades(NamedTuple):
-    # Equal for two jobs that were graded on the same examples.
-    examples: int
+class _Grades(NamedTuple):
+    examples: int  # A hash.
     # In the order of their sources and lines. NaN where the grader failed.
     scores: "array[float]"
 
@@ -41,15 +42,21 @@ class Evidence:
             if (file := self._outputs.open(job, runs.DATA_REPORT)) is None:
                 return None
             with file.content as content:
-                held_out = from_json(content.read()).get("eval")
+                report = from_json(content.read())
+            held_out = report if isinstance(job.spec, EvaluateSpec) else report["eval"]
             return int(held_out["supervised_tokens"]) if held_out else None
 
         return self._once((job.id, job.output), read)
 
-    def grades(self, job: JobRecord, grader: str) -> Grades | None:
+    def examples(self, job: JobRecord, grader: str) -> int | None:
+        """Equal for two jobs that were graded on the same examples."""
+        grades = self._grades(job, grader)
+        return None if grades is None else grades.examples
+
+    def _grades(self, job: JobRecord, grader: str) -> _Grades | None:
         """Of a job that has succeeded."""
 
-        def read() -> Grades | None:
+        def read() -> _Grades | None:
             if (file := self._outputs.open(job, runs.PREDICTIONS)) is None:
                 return None
             with file.content as content:
@@ -57,9 +64,20 @@ class Evidence:
             rows.sort(key=lambda row: row[0])
             self._grades_kept += len(rows)
             scores = array("d", (math.nan if score is None else score for _, score in rows))
-            return Grades(hash(tuple(example for example, _ in rows)), scores)
+            return _Grades(hash(tuple(example for example, _ in rows)), scores)
 
         return self._once((job.id, job.output, grader), read)
+
+    def paired_gap(self, best: JobRecord, other: JobRecord, grader: str) -> Interval | None:
+        """How far `other` is behind, over the examples on which the grader failed for neither."""
+
+        def compare() -> Interval | None:
+            if (ahead := self._grades(best, grader)) is None or (behind := self._grades(other, grader)) is None:
+                return None
+            pairs = zip(behind.scores, ahead.scores, strict=True)
+            return gain_interval([pair for pair in pairs if not math.isnan(sum(pair))])
+
+        return self._once((best.id, other.id, grader), compare)
 
     def _once(self, key: Hashable, read: Callable[[], T | None]) -> T | None:
         """A file that is missing may yet come. A damaged one tells nothing."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 from tuneyard.core.jobs.records import JobRecord, Status
@@ -9,13 +10,13 @@ from tuneyard.core.jobs.sweeps import Metric, Ranked, Ranking, SweepRecord
 from tuneyard.core.runs import Summary
 from tuneyard.core.spec import Spec
 from tuneyard.core.storage.blobs import side_by_side
+from tuneyard.grading.intervals import Interval
 
-from . import noise
 from .evidence import Evidence
-from .noise import Interval
 
 # Only so many members' answers are read. The others are compared by their intervals.
 MOST_PAIRED = 10
+_Z = NormalDist().inv_cdf(0.975)
 
 _NOT_COMPARABLE = (
     "The members cannot be ranked: their losses are means over different tokens, as with different tokenizers, chat "
@@ -43,7 +44,7 @@ def shared_loss(jobs: Sequence[JobRecord]) -> str:
 
 
 def same_targets(jobs: Sequence[JobRecord], evidence: Evidence) -> bool:
-    """A loss is the held-out text's log-likelihood over its number of targets, so equal numbers make losses comparable."""
+    """A loss is the held-out text's log-likelihood per target, so as many targets make two comparable."""
     counts = set(side_by_side(evidence.targets, jobs))
     if None not in counts:
         return len(counts) == 1
@@ -59,16 +60,13 @@ def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> R
     if not metric.is_score and not same_targets([entry.job for entry in entries], evidence):
         return Ranking(verdict=_NOT_COMPARABLE)
     first = entries[:MOST_PAIRED] if metric.is_score and len(entries) > 1 else []
-    grades = side_by_side(lambda entry: evidence.grades(entry.job, metric.name), first)
-    if len({each.examples for each in grades if each}) > 1:
+    if len(set(side_by_side(lambda entry: evidence.examples(entry.job, metric.name), first)) - {None}) > 1:
         return Ranking(verdict=_OTHER_EXAMPLES)
 
     values = {member.id: member.values for member in sweep.members}
     ranked = []
     for place, (job, value, interval) in enumerate(entries):
-        paired = None
-        if 0 < place < len(grades) and (ahead := grades[0]) and (behind := grades[place]):
-            paired = noise.paired_gap(ahead.scores, behind.scores)
+        paired = evidence.paired_gap(entries[0].job, job, metric.name) if 0 < place < len(first) else None
         gap = paired or (_unpaired_gap(entries[0], entries[place], metric) if place else None)
         ranked.append(
             Ranked(
@@ -82,7 +80,9 @@ def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> R
                 within_noise=None if gap is None else gap[0] <= 0,
             )
         )
-    doubts = {each.within_noise for each in ranked[1:]}
+    # Where there are paired verdicts, the cruder ones of the members further behind do not overrule them.
+    rivals = [each for each in ranked if each.is_paired] or ranked[1:]
+    doubts = {each.within_noise for each in rivals}
     within_noise = True if True in doubts else False if doubts == {False} else None
     verdict = _verdict(ranked, metric, within_noise, is_over)
     return Ranking(metric=metric, ranking=ranked, best=ranked[0].id, within_noise=within_noise, verdict=verdict)
@@ -93,7 +93,7 @@ def _by_score(done: list[tuple[JobRecord, Summary]]) -> tuple[Metric, list[_Entr
     names = {next(iter(summary.scores), None) for _, summary in done}
     if len(names) != 1 or (name := names.pop()) is None:
         return None
-    by_loss = sorted(done, key=lambda each: _loss(each[1], "eval_loss", math.inf))
+    by_loss = sorted(done, key=lambda each: _loss(each[1], "eval_loss"))
     scores = [(job, summary.scores[name]) for job, summary in by_loss]
     entries = [_Entry(job, score.model, score.interval) for job, score in scores if score.model is not None]
     return (Metric(name=name, is_score=True), sorted(entries, key=lambda entry: -entry.value)) if entries else None
@@ -102,29 +102,34 @@ def _by_score(done: list[tuple[JobRecord, Summary]]) -> tuple[Metric, list[_Entr
 def _by_loss(done: list[tuple[JobRecord, Summary]], name: str) -> tuple[Metric, list[_Entry]]:
     entries = []
     for job, summary in done:
-        if math.isfinite(value := _loss(summary, name, math.inf)):
-            error = _loss(summary, f"{name}_error", math.inf)
-            entries.append(_Entry(job, value, noise.around(value, error) if math.isfinite(error) else None))
+        if math.isfinite(value := _loss(summary, name)):
+            margin = _Z * _loss(summary, f"{name}_error")
+            entries.append(_Entry(job, value, (value - margin, value + margin) if math.isfinite(margin) else None))
     return Metric(name=name, is_score=False), sorted(entries, key=lambda entry: entry.value)
 
 
-def _loss(summary: Summary, name: str, default: float) -> float:
+def _loss(summary: Summary, name: str) -> float:
     value = getattr(summary.exported_eval, name, None)
-    return default if value is None else float(value)
+    return math.inf if value is None else float(value)
 
 
 def _unpaired_gap(best: _Entry, other: _Entry, metric: Metric) -> Interval | None:
-    higher, lower = (best, other) if metric.is_score else (other, best)
-    if higher.interval is None or lower.interval is None:
+    """From each figure's own interval, as if their examples were not the same."""
+    high, low = (best, other) if metric.is_score else (other, best)
+    if high.interval is None or low.interval is None:
         return None
-    return noise.unpaired_gap(higher.value, higher.interval, lower.value, lower.interval)
+    gap = high.value - low.value
+    return (
+        gap - math.hypot(high.value - high.interval[0], low.interval[1] - low.value),
+        gap + math.hypot(high.interval[1] - high.value, low.value - low.interval[0]),
+    )
 
 
 def _verdict(ranked: list[Ranked], metric: Metric, within_noise: bool | None, is_over: bool) -> str:
-    best = ranked[0]
+    so_far, figure = "" if is_over else " so far", f"{metric.name} {ranked[0].value:.4g}"
     if len(ranked) == 1:
-        return f"Only one member has a result{'' if is_over else ' so far'}: {metric.name} {best.value:.4g}."
-    lead = f"The best{'' if is_over else ' so far'} has {metric.name} {best.value:.4g}, and the next {ranked[1].value:.4g}."
+        return f"Only one member has a result{so_far}: {figure}."
+    lead = f"The best{so_far} has {figure}, and the next {ranked[1].value:.4g}."
     if within_noise is None:
         return f"{lead} There is no measure of this figure's noise."
     if not within_noise:

@@ -11,6 +11,7 @@ from tuneyard.core.jobs import transitions
 from tuneyard.core.jobs.records import JobRecord, Status
 from tuneyard.core.jobs.sweeps import StopEarly, SweepRecord
 from tuneyard.core.jobs.transitions import JobStateError
+from tuneyard.core.runs import SCORE_PREFIX
 from tuneyard.core.spec import Spec
 from tuneyard.core.storage.outputs import Outputs
 from tuneyard.core.store.job_store import UnknownJobError
@@ -19,8 +20,6 @@ from tuneyard.core.store.sweep_store import SweepStore, UnknownSweepError
 from ..http import reading
 from .evidence import Evidence
 from .ranking import same_targets, shared_loss
-
-_SCORE = "eval_score_"
 
 
 class Course(NamedTuple):
@@ -85,15 +84,15 @@ class EarlyStopper:
         if not (jobs := [job for job in members if rows.get(job.id)]):
             return
         name = _figure(members, rows[jobs[0].id][-1])
-        if not name.startswith(_SCORE) and not same_targets(jobs, self._evidence):
+        if not name.startswith(SCORE_PREFIX) and not same_targets(jobs, self._evidence):
             return
-        sign = -1 if name.startswith(_SCORE) else 1
-        seen = {job.id: rows[job.id][-1].get("eval_loss") for job in jobs}
+        sign = -1 if name.startswith(SCORE_PREFIX) else 1
+        seen = {job.id: job.progress.eval_loss for job in jobs}
         for course, leader, peers in hopeless([_course(job, rows[job.id], name, sign) for job in jobs], rule):
             fraction, figure = course.points[-1]
             others = f"the median of {len(peers)} other members" if len(peers) > 1 else "that of another member"
             why = (
-                f"Stopped early by its sweep: at {fraction:.0%} of its steps its {name.removeprefix(_SCORE)} was "
+                f"Stopped early by its sweep: at {fraction:.0%} of its steps its {name.removeprefix(SCORE_PREFIX)} was "
                 f"{sign * figure:.4g}, and {others} {sign * median(peers):.4g}. Resume it to let it finish."
             )
             with suppress(JobStateError, UnknownJobError):
@@ -122,8 +121,8 @@ def _figure(jobs: Sequence[JobRecord], row: dict[str, Any]) -> str:
     specs = [job.spec for job in jobs if isinstance(job.spec, Spec)]
     if not all(spec.is_judged_by_grader for spec in specs):
         return shared_loss(jobs)
-    named = (_SCORE + grader.label for spec in specs for grader in spec.named_graders.values())
-    return next(named, None) or next((name for name in row if name.startswith(_SCORE)), _SCORE)
+    named = (SCORE_PREFIX + grader.label for spec in specs for grader in spec.named_graders.values())
+    return next(named, None) or next((name for name in row if name.startswith(SCORE_PREFIX)), SCORE_PREFIX)
 
 
 def _course(job: JobRecord, rows: list[dict[str, Any]], name: str, sign: int) -> Course:

@@ -13,7 +13,7 @@ from tuneyard.cli import main
 from tuneyard.client import Client
 from tuneyard.core.jobs import transitions
 from tuneyard.core.runs import Finished
-from tuneyard.core.store.durable_store import DurableStore
+from tuneyard.core.store.sweep_store import SweepStore
 
 ADMIN_KEY = "an-admin-key-that-only-these-tests-use"
 METRICS_KEY = "a-metrics-key-that-only-these-tests-use"
@@ -33,7 +33,7 @@ class Api(Server):
 
     @cached_property
     def store(self):
-        return DurableStore(self._redis_url, opened(self.storage))
+        return SweepStore(self._redis_url, opened(self.storage))
 
     def __enter__(self):
         super().__enter__()

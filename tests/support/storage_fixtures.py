@@ -64,9 +64,9 @@ def storage(request, tmp_path):
 
 @pytest.fixture
 def store(redis_url, storage):
-    from tuneyard.core.store.durable_store import DurableStore
+    from tuneyard.core.store.sweep_store import SweepStore
 
     # On a busy machine too, a change is in the bucket by the time it is answered.
-    store = DurableStore(redis_url, storage, bucket_wait_seconds=60)
+    store = SweepStore(redis_url, storage, bucket_wait_seconds=60)
     store.rebuild_if_needed(60)
     return store

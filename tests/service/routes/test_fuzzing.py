@@ -22,6 +22,7 @@ def test_no_request_gets_a_500_or_an_answer_that_is_not_documented(tmp_path, red
     with Api(tmp_path, redis_url, admin_key=ADMIN_KEY, rate_limit=0) as api, api.client() as client:
         finished, _ = finished_job(api, ARTIFACTS)
         failed, file = client.cancel(client.submit(SPEC).id).id, client.upload(__file__).id
+        sweep = client.submit_sweep(SPEC | {"data": {"train": file, "eval": file}}, {"training.seed": [1, 2]}).id
         api.store.workers.announce(worker("w"))
         link = api.call("POST", f"/jobs/{finished}/links?path=train.log").json()["url"]
         # With made-up ids, nearly every request would end at a 404.
@@ -32,11 +33,11 @@ def test_no_request_gets_a_500_or_an_answer_that_is_not_documented(tmp_path, red
 
             [[operations]]
             include-method = "GET"
-            parameters = {{ job_id = "{finished}", file_id = "{file}", path = "train.log" }}
+            parameters = {{ job_id = "{finished}", file_id = "{file}", sweep_id = "{sweep}", path = "train.log" }}
 
             [[operations]]
             include-method = "POST"
-            parameters = {{ job_id = "{failed}" }}
+            parameters = {{ job_id = "{failed}", sweep_id = "{sweep}" }}
 
             [[operations]]
             include-path = "/workers/{{name}}/drain"

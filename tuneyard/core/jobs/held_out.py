@@ -1,8 +1,8 @@
 """What a sweep's members must share, to be measured on the same examples in the same way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ..spec import AnySpec
+from ..spec import AnySpec, Spec
 from ..spec.parsing import SpecError
 
 # These decide what the held-out examples are, which are graded, and how.
@@ -10,34 +10,36 @@ _ALWAYS = (
     *("kind", "data.eval", "data.eval_fraction", "data.split_seed", "data.text_mode", "data.split_text_by"),
     *("data.format", "evaluation.graders", "evaluation.max_graded"),
 )
+_READING = ("data.columns", "data.encoding")
 # These decide which rows `eval_fraction` chooses from.
 _WITH_FRACTION = (
-    *("data.train", "data.max_examples", "data.max_length", "data.columns", "data.encoding"),
-    *("data.skip_invalid_rows", "data.from_teacher"),
+    *("data.train", "data.max_examples", "data.max_length", "data.skip_invalid_rows", "data.from_teacher"),
+    *_READING,
 )
 
 
 def require_one_split(specs: Sequence[AnySpec]) -> None:
-    if not all(spec.data.has_eval for spec in specs):
+    if any(isinstance(spec, Spec) and not spec.data.has_eval for spec in specs):
         message = "a sweep ranks its members on held-out data, and there is none; set data.eval or data.eval_fraction"
         raise SpecError.at("data", message)
 
-    def differs(key: str) -> bool:
-        return any(_at(spec, key) != _at(specs[0], key) for spec in specs)
+    def require_same(keys: Iterable[str], why: str) -> None:
+        for key in keys:
+            if any(_at(spec, key) != _at(specs[0], key) for spec in specs):
+                raise SpecError.at(key, f"differs between the members, {why}")
 
-    for key in filter(differs, _ALWAYS):
-        message = "differs between the members, which would then be measured differently; give it one value"
-        raise SpecError.at(key, message)
-    data = specs[0].data
-    if data.eval is None:
-        keys = (*_WITH_FRACTION, *["loss.teacher", "model"] * (_at(specs[0], "data.from_teacher") is not None))
-        for key in filter(differs, keys):
-            message = "differs between the members, so data.eval_fraction could hold out other examples for each"
-            raise SpecError.at(key, f"{message}; give it one value, or give the held-out examples as data.eval")
-    elif any(spec.data.settings_of(spec.data.eval) != data.settings_of(data.eval) for spec in specs):
-        message = "differs between the members, which would read data.eval differently"
-        key = "columns" if differs("data.columns") else "encoding"
-        raise SpecError.at(f"data.{key}", f"{message}; give data.eval's sources their own {key}")
+    measuring = "which would then be measured differently; give it one value"
+    require_same(_ALWAYS, measuring)
+    if not isinstance(first := specs[0], Spec):
+        require_same(("data.max_examples", *_READING), measuring)
+    elif first.data.eval is None:
+        teachers = ("loss.teacher", "model") if first.data.from_teacher else ()
+        why = "so data.eval_fraction could hold out other examples for each"
+        require_same((*_WITH_FRACTION, *teachers), f"{why}; give it one value, or give those examples as data.eval")
+    else:
+        read_as = [spec.data.settings_of(spec.data.eval) for spec in specs if isinstance(spec, Spec)]
+        if any(each != read_as[0] for each in read_as):
+            require_same(_READING, "which would read data.eval differently; set it in data.eval's sources too")
 
 
 def _at(section: object, key: str) -> object:

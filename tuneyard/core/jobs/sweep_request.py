@@ -207,7 +207,7 @@ def blaming(values: Values) -> Iterator[None]:
 
 
 def _split_by(spec: AnySpec, seed: int) -> AnySpec:
-    if spec.data.split_seed is not None:
+    if not isinstance(spec, Spec) or spec.data.split_seed is not None:
         return spec
     return spec.model_copy(update={"data": spec.data.model_copy(update={"split_seed": seed})})
 

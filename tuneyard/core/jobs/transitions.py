@@ -200,10 +200,11 @@ def cancel(job: JobRecord, now: float, *, reason: CancelReason | None = None) ->
 def stop_early(
     job: JobRecord, now: float, *, other: JobRecord | None, seen: Mapping[str, float | None], why: str
 ) -> JobChange | None:
-    """`other` leads the sweep. Neither may have had an evaluation since the one with the held-out loss in `seen`."""
-    if other is None or not other.can_succeed or job.phase is not Phase.TRAINING or job.is_spared:
+    """`other` leads the sweep. `seen` has each one's held-out loss as of the decision, which a new evaluation voids."""
+    is_training = job.status is Status.RUNNING and job.progress.step != job.progress.total_steps
+    if other is None or not other.can_succeed or not is_training or job.is_spared:
         raise JobStateError(f"{job.id} or its sweep's leader has gone on meanwhile.")
-    if any(each.progress.eval_loss != seen[each.id] for each in (job, other) if each.status is Status.RUNNING):
+    if any(each.progress.eval_loss != seen[each.id] for each in (job, other)):
         raise JobStateError(f"{job.id} or its sweep's leader has a newer evaluation.")
     return cancel(job, now, reason=CancelReason(code=CancelCode.STOPPED_EARLY, message=why))
 
