@@ -32,6 +32,7 @@ class _Entry(NamedTuple):
     job: JobRecord
     value: float
     interval: Interval | None
+    graded: int | None = None
 
 
 def shared_loss(jobs: Sequence[JobRecord]) -> str:
@@ -65,7 +66,7 @@ def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> R
 
     values = {member.id: member.values for member in sweep.members}
     ranked = []
-    for place, (job, value, interval) in enumerate(entries):
+    for place, (job, value, interval, graded) in enumerate(entries):
         paired = evidence.paired_gap(entries[0].job, job, metric.name) if 0 < place < len(first) else None
         gap = paired or (_unpaired_gap(entries[0], entries[place], metric) if place else None)
         ranked.append(
@@ -74,6 +75,7 @@ def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> R
                 values=values[job.id],
                 rank=place + 1,
                 value=value,
+                count=graded,
                 interval=interval,
                 gap_interval=gap,
                 is_paired=paired is not None,
@@ -95,7 +97,7 @@ def _by_score(done: list[tuple[JobRecord, Summary]]) -> tuple[Metric, list[_Entr
         return None
     by_loss = sorted(done, key=lambda each: _loss(each[1], "eval_loss"))
     scores = [(job, summary.scores[name]) for job, summary in by_loss]
-    entries = [_Entry(job, score.model, score.interval) for job, score in scores if score.model is not None]
+    entries = [_Entry(job, each.model, each.interval, each.count) for job, each in scores if each.model is not None]
     return (Metric(name=name, is_score=True), sorted(entries, key=lambda entry: -entry.value)) if entries else None
 
 

@@ -1,6 +1,6 @@
 // A sweep: which member is best, and whether that could be chance.
 import { getExactly, post, request } from "../lib/api.js";
-import { count, number, specValue } from "../lib/format.js";
+import { count, counted, specValue } from "../lib/format.js";
 import { hasEnded, jobLink } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
 import { withQuery } from "../lib/route.js";
@@ -11,7 +11,10 @@ import { Dialog } from "../parts/dialog.js";
 import { Status } from "../parts/status.js";
 import { MOST_COMPARED } from "./compare.js";
 
-const span = (ends) => ends && `${number(ends[0])} to ${number(ends[1])}`;
+// With as many decimals in every row, so that they can be compared at a glance.
+const figure = (value) => value.toFixed(4);
+
+const span = (ends) => ends?.map(figure).join(" to ");
 
 const memberLink = ({ id, status }) => (status === "deleted" ? id : html`<a href=${jobLink(id)}>${id}</a>`);
 
@@ -42,8 +45,8 @@ function Ranking({ sweep }) {
     entry.rank,
     memberLink(entry),
     ...valuesOf(sweep, entry),
-    html`<strong>${number(entry.value)}</strong><small>${span(entry.interval)}</small>`,
-    html`<${Whisker} entry=${entry} ...${scale} />`,
+    html`<strong>${figure(entry.value)}</strong>${entry.count != null && html`<small>${counted(entry.count, "example")}</small>`}`,
+    html`<${Whisker} entry=${entry} ...${scale} /><small>${span(entry.interval)}</small>`,
     gap(entry),
   ]);
   return html`

@@ -26,14 +26,15 @@ def test_a_sweeps_page_ranks_its_members_doubts_a_small_lead_and_cancels_the_res
 
     rows = page.get_by_role("group", name="Ranked members").locator("tbody tr")
     expect(rows.locator("a")).to_have_text(ids[3::-1])
-    expect(rows.first.locator("td")).to_have_text([ids[3], "0.0001", MARKUP, "0.840.7149 to 0.9166", "", "Best"])
+    expect(rows.first.locator("td")).to_have_text(
+        [ids[3], "0.0001", MARKUP, "0.840050 examples", "0.7149 to 0.9166", "Best"]
+    )
     expect(rows.locator("td:last-child")).to_contain_text(["Best", "Within the noise", "Behind", "Behind"])
     dots = [dot.bounding_box()["x"] for dot in rows.locator(".whisker b").all()]
     assert dots == sorted(set(dots), reverse=True)
     expect(page.locator(".notice")).to_contain_text("No clear winner")
     expect(page.get_by_text("Because of non_finite_loss.")).to_be_visible()
     expect(link(page, "Compare")).to_have_attribute("href", "#/compare?job=" + "&job=".join(ids[3::-1] + ids[4:]))
-    page.screenshot(path="/tmp/sweep.png")
 
     button(page, "Cancel").click()
     button(page, "Cancel the sweep").click()
