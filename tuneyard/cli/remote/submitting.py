@@ -50,7 +50,8 @@ def submit_sweep(client: Client, file: SweepFile) -> Sweep:
         key: [renamed(value, key) for value in choices] if isinstance(choices, list) else choices
         for key, choices in document["vary"].items()
     }
-    return client.submit_sweep(**document | {"spec": renamed(document["spec"]), "vary": vary})
+    options = {name: value for name, value in document.items() if name not in ("spec", "vary")}
+    return client.submit_sweep(renamed(document["spec"]), vary, **options)
 
 
 def _given(spec: AnySpec) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class SweepFile(NamedTuple):
 def load_sweep(path: Path, varied: Sequence[str], overrides: Sequence[str], options: dict[str, Any]) -> SweepFile:
     """The command line takes precedence over the file."""
     read = read_document(path)
-    document = read if isinstance(read, dict) and read.keys() & {"spec", "vary"} else {"spec": read}
+    document: dict[str, Any] = read if isinstance(read, dict) and read.keys() & {"spec", "vary"} else {"spec": read}
     changes = {key: _value_of(key, text) for key, text in map(split_override, overrides)}
     choices = dict(map(_choices, varied))
     for key, value in changes.items() if isinstance(document.get("spec"), dict) else ():
