@@ -231,6 +231,9 @@ def test_a_search_by_name_reads_a_bounded_page_and_misses_nothing(api, spec, sto
     first = api.get("/jobs", params={"name": "needle"}).json()
     second = api.get("/jobs", params={"name": "needle", "cursor": first["next_cursor"]}).json()
     assert (first["data"], [job["id"] for job in second["data"]], second["has_more"]) == ([], [wanted], False)
+    for typed in (wanted[:8], f" {wanted[4:12].upper()}"):
+        page = api.get("/jobs", params={"search": typed}).json()
+        assert (wanted in [job["id"] for job in page["data"]], page["has_more"]) == (True, False)
 
 
 def test_listing_pages_and_filters(api, spec):
@@ -342,7 +345,8 @@ def test_streams_share_their_polls_and_each_gets_every_event(api, running, redis
 def test_the_openapi_examples_are_valid_specs(api, spec):
     document = api.get("/openapi.json").json()
     body = document["paths"]["/jobs"]["post"]["requestBody"]["content"]["application/json"]
-    assert body["schema"]["$ref"].rpartition("/")[2] in document["components"]["schemas"]
+    kinds = {kind["$ref"].rpartition("/")[2] for kind in body["schema"]["anyOf"]}
+    assert {"Spec", "EvaluateSpec"} <= kinds <= document["components"]["schemas"].keys()
     assert body["examples"].keys() == SPEC_EXAMPLES.keys()
     for example in (each["value"] for each in body["examples"].values()):
         assert api.post("/jobs/validate", json=example | {"data": example["data"] | spec["data"]}).status_code == 200
