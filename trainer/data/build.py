@@ -154,7 +154,9 @@ class Builder:
     def read_options(self, file: DataFile, text_unit: TextUnit | None = None) -> ReadOptions:
         source, unit = file.source, text_unit or self._text_unit
         is_header = self._encoders[file.split].shapes(source.columns).is_header
-        return ReadOptions(self._spec.data.format, source.encoding, unit, self._blocks, is_header, source.sheet)
+        data = self._spec.data
+        columns = source.columns or data.columns
+        return ReadOptions(data.format, source.encoding, unit, self._blocks, is_header, source.sheet, columns)
 
     def _rows(self, numbers: Sequence[int], counter: RowCounter, text_unit: TextUnit) -> Rows:
         for number in numbers:

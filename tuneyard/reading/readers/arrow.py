@@ -20,12 +20,6 @@ _BATCH_BYTES = 1 << 20
 _SHARING = re.compile(r"dictionary<|run_end_encoded<|_view\b|dense_union<|: null\b.*>")
 
 
-def format_of(start: bytes) -> str | None:
-    if start.startswith(b"PAR1\x15"):
-        return "parquet"
-    return "arrow" if start.startswith((b"ARROW1\x00", b"\xff\xff\xff\xff")) else None
-
-
 def read_rows(path: Path, file_format: str, on_position: Callable[[int], None]) -> Iterator[Row]:
     number, size = 0, path.stat().st_size
     with _damage_errors(), open_bytes(path) as stream:

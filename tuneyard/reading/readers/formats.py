@@ -1,13 +1,15 @@
 """Choosing a file's reader. Its content counts for more than its name, which an upload may have lost."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TextIO
 
+from tuneyard.core.spec import Columns
+
 from ..records import BadFileError, Row, RunningText
 from ..report import FileReport
-from . import arrays, arrow, json_rows, plain_text, tables, workbooks
+from . import arrays, json_rows, plain_text, tables, workbooks
 from .arrays import ARRAY_NAMES
 from .decoding import HEAD_CHARACTERS, is_binary, open_bytes, open_text, read_errors
 
@@ -20,7 +22,7 @@ FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
 }
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
-_BINARY_FORMATS = {"parquet": "Parquet", "arrow": "Arrow", "xlsx": "Excel"}
+BINARY_FORMATS = {"parquet": "Parquet", "arrow": "Arrow", "xlsx": "Excel"}
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": (
         "is an old Office file, such as .xls, or one with a password; save it as .xlsx without a password, or as CSV"
@@ -46,12 +48,20 @@ class ReadOptions:
     """Whether a whole text file may come as `RunningText`."""
     is_header: tables.HeaderTest
     sheet: str | None = None
+    columns: Columns = field(default_factory=Columns)
+    """To say which of them a table lacks."""
 
 
 def format_suffix(name: str) -> str:
     """The ending that tells the format, as `.csv` in `a.CSV.gz`."""
     path = PurePosixPath(name.lower())
     return (PurePosixPath(path.stem) if path.suffix in (".gz", ".bz2", ".xz") else path).suffix
+
+
+def columnar_format(start: bytes) -> str | None:
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    return "arrow" if start.startswith((b"ARROW1\x00", b"\xff\xff\xff\xff")) else None
 
 
 def read_file(
@@ -73,13 +83,15 @@ def read_file(
                 raise BadFileError(problem)
         if start[257:262] == b"ustar" and b"\x00" in start:
             raise BadFileError("is a tar archive; unpack it")
-        if columnar := arrow.format_of(start):
+        if columnar := columnar_format(start):
+            from . import arrow  # The service may lack pyarrow.
+
             report.format, report.unit = columnar, "row"
             yield from arrow.read_rows(path, columnar, on_position)
             return
         if start.startswith(workbooks.MAGIC):
             report.format, report.unit = "xlsx", "row"
-            yield from workbooks.read_rows(path, options.sheet, options.is_header, report)
+            yield from workbooks.read_rows(path, options.sheet, options.is_header, options.columns, report)
             return
 
         if is_binary(path, options.encoding):
@@ -99,9 +111,9 @@ def _detect(head: str, suffix: str, options: ReadOptions, report: FileReport) ->
         return "json"
     if named == "csv" or tables.looks_like_table(head, options.is_header):
         return "csv"
-    if named in _BINARY_FORMATS:
+    if named in BINARY_FORMATS:
         raise BadFileError(
-            f"is not the {_BINARY_FORMATS[named]} file that its name says; copy it again, or set data.format"
+            f"is not the {BINARY_FORMATS[named]} file that its name says; copy it again, or set data.format"
         )
     # Web applications export pages of HTML or XML under these names.
     if suffix in _OTHER_SPREADSHEETS:
@@ -115,7 +127,7 @@ def _text_rows(path: Path, text: TextIO, head: str, options: ReadOptions, report
     if report.format == "json":
         return json_rows.read_rows(text, head, report)
     if report.format == "csv":
-        return tables.read_rows(text, head, options.is_header, report)
+        return tables.read_rows(text, head, options.is_header, options.columns, report)
     if options.text_unit == "file" and options.running_text:
         return iter([Row(1, RunningText(_pieces(path, text, options)), 0)] if head.strip() else [])
     return plain_text.read_rows(text, options.text_unit)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from . import arrays, arrow, workbooks
 from .decoding import open_bytes, read_errors
+from .formats import columnar_format
 
 _BLOCK = 1 << 20
 
@@ -32,7 +33,7 @@ def estimate_sizes(path: Path, on_position: Callable[[int], None]) -> Iterator[U
     with read_errors(path):
         with open_bytes(path, on_position) as stream:
             block, last = stream.read(_BLOCK), b""
-            columnar, is_zip = arrow.format_of(block), block.startswith(workbooks.MAGIC)
+            columnar, is_zip = columnar_format(block), block.startswith(workbooks.MAGIC)
             while block:
                 size += len(block)
                 objects = block.count(b"\n{") + (last + block[:1] == b"\n{")

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
+from tuneyard.core.spec import Columns
+
 from ..records import BadFileError, BrokenRowError, Row, excerpt
 from ..report import FileReport, counted
+from ..rows.columns import ColumnMap
 from ..values import ConflictingKeys
 from .decoding import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, numbered_lines, too_long
 
@@ -15,6 +18,7 @@ HeaderTest = Callable[[Iterable[str]], bool]
 
 _DELIMITERS = (",", "\t", ";", "|")
 MAX_TITLE_LINES = 20
+_MOST_LISTED = 30
 _REPEATED_HEADER = "repeats its header, which is skipped"
 
 
@@ -32,12 +36,24 @@ def looks_like_table(head: str, is_header: HeaderTest) -> bool:
     layout = _find_header(head, is_header)
     if layout is None or len(layout.names) < 2 or any(len(name.split()) > 3 for name in layout.names):
         return False
-    rows = islice(filter(None, csv.reader(head.split("\n")[layout.line :], delimiter=layout.delimiter)), 5)
+    return _fits_rows(layout, head.split("\n"))
+
+
+def _fits_rows(layout: _Layout, lines: list[str]) -> bool:
+    rows = islice(filter(None, csv.reader(islice(lines, layout.line, None), delimiter=layout.delimiter)), 5)
     try:
         widths = [len(row) for row in rows]
     except csv.Error:
         return False
     return widths.count(len(layout.names)) > len(widths) / 2
+
+
+def _layouts(head: str) -> Iterator[_Layout]:
+    for number, whole in enumerate(head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES], 1):
+        line = whole[: 1 << 16]
+        for delimiter in _DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            yield _Layout(number, delimiter, names, padded=line.count(f"{delimiter} ") == line.count(delimiter) > 0)
 
 
 def _find_header(head: str, is_header: HeaderTest) -> _Layout | None:
@@ -46,13 +62,7 @@ def _find_header(head: str, is_header: HeaderTest) -> _Layout | None:
     Sniffers find no header line, and guess from the cells: `csv.Sniffer` took apostrophes for quotes and dropped them,
     and clevercsv 0.8 split a single column at its semicolons. On 230 kB they took 0.6 s and 0.3 s, and this 1 ms.
     """
-    lines = [line[: 1 << 16] for line in head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]]
-    found = [
-        _Layout(number, delimiter, names, padded=line.count(f"{delimiter} ") == line.count(delimiter) > 0)
-        for number, line in enumerate(lines, 1)
-        for delimiter in _DELIMITERS
-        if is_header(names := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-    ]
+    found = [layout for layout in _layouts(head) if is_header(layout.names)]
     if not found:
         return None
     first = max((layout for layout in found if layout.line == found[0].line), key=lambda layout: len(layout.names))
@@ -63,20 +73,41 @@ def _find_header(head: str, is_header: HeaderTest) -> _Layout | None:
     return first
 
 
-def no_header(start: object) -> BadFileError:
-    return BadFileError(
-        "has no header that names messages, a prompt and a response, text or input_ids; it starts with "
-        f"{excerpt(start, 120)}. Add a header, or name its columns in data.columns"
-    )
+def _possible_headers(head: str) -> list[list[str]]:
+    """Where no name is known, the likeliest is the first line of several cells that is as wide as the rows below."""
+    lines = head.split("\n")
+
+    def rank(layout: _Layout) -> tuple[bool, int, int]:
+        named = sum(map(bool, layout.names))
+        return named < 2 or not _fits_rows(layout, lines), layout.line, -named
+
+    layouts = (each for each in _layouts(head) if re.match(r"(?!sep=|```).*\w", lines[each.line - 1]))
+    return [layout.names for layout in sorted(layouts, key=rank)]
 
 
-def read_rows(text: TextIO, head: str, is_header: HeaderTest, report: FileReport) -> Iterator[Row]:
+class NoHeaderError(BadFileError):
+    def __init__(self, start: object, possible: list[list[str]], columns: Columns) -> None:
+        """`possible` has the cells of each line that might be the header, the likeliest first."""
+        missing = ColumnMap(columns).missing
+        self.header = min(possible, key=lambda cells: len(missing(cells)), default=[])
+        problem = (
+            "has no header that names messages, a prompt and a response, text or input_ids; it starts with "
+            f"{excerpt(start, 120)}. Add a header, or name its columns in data.columns"
+        )
+        if self.header and (lacking := missing(self.header)):
+            (part, name), known = lacking[0], [excerpt(cell, 30) for cell in self.header if cell]
+            listed = ", ".join(known[:_MOST_LISTED]) + ", ..." * (len(known) > _MOST_LISTED)
+            problem = f"has no column {excerpt(name)}, which data.columns.{part} names; its columns are {listed}"
+        super().__init__(problem)
+
+
+def read_rows(text: TextIO, head: str, is_header: HeaderTest, columns: Columns, report: FileReport) -> Iterator[Row]:
     if not head.strip():
         return
     layout = _find_header(head, is_header)
     if layout is None:
         first = next(line for line in head.split("\n") if line.strip() and not line.startswith("sep="))
-        raise no_header(first)
+        raise NoHeaderError(first, _possible_headers(head), columns)
     above = [line for line in head.split("\n", layout.line)[: layout.line - 1] if re.search(r"\w", line)]
     if titles := [line for line in above if not line.startswith("sep=")]:
         report.warnings.append(

@@ -13,11 +13,13 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
+from tuneyard.core.spec import Columns
+
 from ..records import BadFileError, BrokenRowError, Row, excerpt
 from ..report import FileReport, counted
 from .cell_formats import UnknownFormatError, shown
 from .decoding import ProgressFile
-from .tables import MAX_TITLE_LINES, HeaderTest, by_name, no_header
+from .tables import MAX_TITLE_LINES, HeaderTest, NoHeaderError, by_name
 
 MAGIC = b"PK\x03\x04"
 # Its texts are all in memory at once.
@@ -27,14 +29,16 @@ _LAST_ROW = 1 << 20
 Cell = str | BrokenRowError
 
 
-def read_rows(path: Path, wanted: str | None, is_header: HeaderTest, report: FileReport) -> Iterator[Row]:
+def read_rows(
+    path: Path, wanted: str | None, is_header: HeaderTest, columns: Columns, report: FileReport
+) -> Iterator[Row]:
     with (
         _damage_errors(),
         io.BufferedReader(ProgressFile(path)) as first,
         io.BufferedReader(ProgressFile(path)) as second,
     ):
         _require_workbook(first)
-        yield from _rows(_load(first, results=True), _load(second, results=False), wanted, is_header, report)
+        yield from _rows(_load(first, results=True), _load(second, results=False), wanted, is_header, columns, report)
 
 
 def part_sizes(path: Path) -> Iterator[tuple[int, int]]:
@@ -73,7 +77,9 @@ def _load(file: IO[bytes], *, results: bool) -> Any:
         return openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
 
 
-def _rows(results: Any, formulas: Any, wanted: str | None, is_header: HeaderTest, report: FileReport) -> Iterator[Row]:
+def _rows(
+    results: Any, formulas: Any, wanted: str | None, is_header: HeaderTest, columns: Columns, report: FileReport
+) -> Iterator[Row]:
     def lines(title: str) -> Iterator[list[Cell]]:
         sheets = results[title], formulas[title]
         for sheet in sheets:
@@ -91,7 +97,9 @@ def _rows(results: Any, formulas: Any, wanted: str | None, is_header: HeaderTest
         start = next((line for head in heads.values() for line in head if any(line)), None)
         if start is None:
             return
-        raise no_header([cell for cell in start if cell])
+        filled = [_names(line) for head in heads.values() for line in head if any(line)]
+        titles_last = sorted(filled, key=lambda names: sum(map(bool, names)) < 2)
+        raise NoHeaderError([cell for cell in start if cell], titles_last, columns)
     if len(headers) > 1:
         raise BadFileError(
             f"has data in the sheets {', '.join(map(excerpt, headers))}; list it once for each that you want, as in "

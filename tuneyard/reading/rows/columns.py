@@ -43,6 +43,17 @@ class ColumnMap:
         plain = set(map(plain_name, names))
         return any(name in plain or name.partition(".")[0] in plain for name in self._names[part])
 
+    def missing(self, names: Iterable[str]) -> list[tuple[str, str]]:
+        """Each part with a column that is chosen for it, but is not among these."""
+        plain = set(map(plain_name, names))
+        return [
+            (part, path)
+            for part, choice in self.chosen.items()
+            if isinstance(choice, list) or plain_name(choice) not in plain
+            for path in dict.fromkeys(_paths(choice))
+            if plain.isdisjoint((plain_name(path), plain_name(path.partition(".")[0])))
+        ]
+
     def has(self, fields: Fields, part: str) -> bool:
         return any(name in fields for name in self._names[part])
 

@@ -240,3 +240,10 @@ def test_a_stray_nul_is_text(bench):
         bench.rows("text\nfixed width\x00\n", "a.csv").fingerprint
         == bench.rows([{"text": "fixed width\x00"}]).fingerprint
     )
+
+
+@pytest.mark.parametrize("table", ["Subject,Team\nHi,a\n", "Tickets\n\nSubject;Team\nOne, two, three;a\n"])
+def test_a_mapped_column_that_a_table_lacks_is_named_beside_those_that_it_has(bench, table):
+    message = bench.error(table, "a.csv", columns={"prompt": "subject", "response": "label"})
+    assert "has no column 'label', which data.columns.response names; its columns are 'Subject', 'Team'" in message
+    assert "has no header that names" in bench.error(table, "a.csv")
