@@ -11,8 +11,10 @@ from tuneyard.core.jobs.projects import ProjectName
 from tuneyard.core.jobs.records import StoredFile
 from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.storage.uploads import CURSOR_PATTERN, position
+from tuneyard.reading.previews.messages import FilePreview, PreviewOptions
 
 from ..backend.context import UsesBackend, UsesCaller
+from ..backend.previewing import preview
 from ..backend.uploading import documented_body, store_upload
 from ..http import downloads
 from ..http.downloads import UsesDownload
@@ -73,6 +75,14 @@ def download_file(file: UsesFile, backend: UsesBackend, download: UsesDownload) 
     if (opened := backend.storage.uploads.open(file)) is None:
         raise _unknown(file.id)
     return download.respond(opened)
+
+
+@router.post("/{file_id}/preview", responses=documented(404))
+async def preview_file(file: UsesFile, backend: UsesBackend, options: PreviewOptions | None = None) -> FilePreview:
+    """The file's columns and first rows, and what a job with these keys of `data` would make of them."""
+    if (shown := await preview(backend.storage.uploads, file, options or PreviewOptions())) is None:
+        raise _unknown(file.id)
+    return shown
 
 
 @router.delete("/{file_id}", status_code=204, responses=documented(404, 409))

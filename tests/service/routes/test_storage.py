@@ -8,6 +8,8 @@ import tarfile
 from types import SimpleNamespace
 
 import httpx
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fastapi import HTTPException
 from hypothesis import given
@@ -90,6 +92,21 @@ def test_a_project_lists_reads_and_deletes_only_its_own_files(service, member_of
     assert (ours.delete(path).status_code, ours.get(path).status_code, listed(ours)) == (204, 404, [ids[3], ids[2]])
     assert service.storage.blobs.read(f"files/{ids[0]}/data/a.jsonl") is None
     assert ours.post(f"/jobs/{job_id}/resume").status_code == 422
+
+
+@pytest.mark.slow
+def test_a_preview_is_for_the_files_project_and_stays_within_its_memory(member_of):
+    ours, theirs = member_of("previewing"), member_of("prying")
+    file = upload(ours, b'{"q": "Hi", "team": "a"}').json()
+    path, options = f"/files/{file['id']}/preview", {"columns": {"prompt": "q", "response": "team"}}
+    assert theirs.post(path, json=options).status_code == 404
+    [row] = ours.post(path, json=options).json()["rows"]
+    assert row["example"] == [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "a"}]
+
+    texts = pa.DictionaryArray.from_arrays([0] * 128, ["a" * (8 << 20)])  # 1 GiB once it is read.
+    pq.write_table(pa.table({"text": texts}), swelling := io.BytesIO(), store_schema=False)
+    answer = ours.post(f"/files/{upload(ours, swelling.getvalue()).json()['id']}/preview").json()
+    assert "need more memory" in answer["unavailable"]
 
 
 @pytest.mark.slow

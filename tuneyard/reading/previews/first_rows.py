@@ -1,0 +1,132 @@
+"""A file's first rows, through the readers and the shapes that a job uses."""
+
+import json
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ..readers.formats import BINARY_FORMATS, ReadOptions, format_suffix, read_file
+from ..readers.tables import NoHeaderError
+from ..records import (
+    BadFileError,
+    Chat,
+    Message,
+    Note,
+    Record,
+    Row,
+    RunningText,
+    Text,
+    UnusableRowError,
+    require_unicode,
+)
+from ..report import FileReport
+from ..rows.columns import ColumnMap
+from ..rows.shapes import Shapes
+from .messages import ExamplePart, FilePreview, MissingColumn, PreviewRequest, PreviewRow
+
+_ROWS_SHOWN = 3
+# Rows of JSON need not all have the same keys.
+_ROWS_READ = 25
+_MOST_COLUMNS = 200
+_MOST_MESSAGES = 12
+_LONGEST_TEXT = 600
+# Only the model says which token ids are too large.
+_ANY_VOCABULARY = 2**31 - 1
+
+
+class CutShortError(Exception):
+    """The rows are not all in the part of the file that is at hand."""
+
+
+def preview(request: PreviewRequest) -> FilePreview:
+    given = request.options
+    shapes = Shapes(given.columns, _ANY_VOCABULARY, system=given.system, needs_response=not given.prompts_only)
+    blocks = given.text_mode == "blocks"
+    unit = given.split_text_by or ("file" if blocks else "paragraph")
+    options = ReadOptions(given.format, given.encoding, unit, blocks, shapes.is_header, given.sheet, given.columns)
+    rows, report, error = _read(request, options)
+    if isinstance(error, NoHeaderError):
+        # Its columns are still worth offering.
+        header = error.header
+        rows, report, _ = _read(request, replace(options, is_header=lambda cells: list(cells) == header))
+        names = header
+    else:
+        names = [str(name) for row in rows if isinstance(row.value, dict) for name in row.value]
+    names = [name for name in dict.fromkeys(names) if name.strip()]
+    columns = names[:_MOST_COLUMNS]
+    shown = [_shown(row, columns, shapes, blocks) for row in rows[:_ROWS_SHOWN]]
+    # A mapping can be meant for another source, and then this one's rows are read without it.
+    is_troubled = error or any(row.problem or row.notes for row in shown)
+    missing = ColumnMap(given.columns).missing(names) if names and is_troubled else []
+    return FilePreview(
+        error=_text(str(error)) if error else None if rows else "has no rows",
+        warnings=list(map(_text, report.warnings)),
+        columns=list(map(_text, columns)),
+        missing=[MissingColumn(part=part, column=_text(column)) for part, column in missing[:_MOST_COLUMNS]],
+        needs_mapping=bool(names) and not shapes.is_header(names),
+        unit=report.unit,
+        rows=shown,
+    )
+
+
+def _read(request: PreviewRequest, options: ReadOptions) -> tuple[list[Row], FileReport, BadFileError | None]:
+    path, size = request.path, request.path.stat().st_size
+
+    def on_position(position: int) -> None:
+        if position >= size and not request.is_whole and len(rows) < _ROWS_SHOWN:
+            raise CutShortError
+
+    rows: list[Row] = []
+    report = FileReport(source="", format="")
+    try:
+        for row in islice(read_file(path, format_suffix(path.name), options, report, on_position), _ROWS_READ):
+            if isinstance(row.value, RunningText):
+                row = row._replace(value=Text(next(row.value.pieces, "")))
+            rows.append(row)
+    except BadFileError as error:
+        if request.is_whole:
+            return rows, report, error
+        if len(rows) < _ROWS_SHOWN:
+            if report.format in BINARY_FORMATS or isinstance(error.__cause__, EOFError):
+                raise CutShortError from error
+            return rows, report, error
+    return rows, report, None
+
+
+def _shown(row: Row, columns: list[str], shapes: Shapes, prefer_text: bool) -> PreviewRow:
+    members = row.value if isinstance(row.value, dict) else {}
+    shown = PreviewRow(line=row.line, cells=[_text(members.get(name)) for name in columns])
+    notes: list[Note] = []
+    try:
+        parts = _parts(shapes.read(row.value, notes, prefer_text=prefer_text))
+        shown.example = [ExamplePart(role=_text(role), content=_text(require_unicode(text))) for role, text in parts]
+    except UnusableRowError as error:
+        shown.problem = _text(error.note.message)
+    shown.notes = [_text(note.message) for note in notes[:_MOST_COLUMNS]]
+    return shown
+
+
+def _parts(record: Record) -> list[tuple[str, str]]:
+    if isinstance(record, Chat):
+        return [(message["role"], _said(message)) for message in record.messages[:_MOST_MESSAGES]]
+    if isinstance(record, Text):
+        return [("text", record.text)]
+    assert not isinstance(record, RunningText), "its first piece stands for it"
+    return [("input_ids", str(record.input_ids[:_LONGEST_TEXT].tolist()))]
+
+
+def _said(message: Message) -> str:
+    said = (message.get(key) for key in ("reasoning_content", "content", "tool_calls"))
+    return "\n\n".join(map(_spelled, filter(None, said)))
+
+
+def _spelled(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
+def _text(value: Any) -> str:
+    text = _spelled(value)
+    # JSON can spell half a character, which no answer can carry.
+    return text[:_LONGEST_TEXT].encode(errors="replace").decode() + "…" * (len(text) > _LONGEST_TEXT)
