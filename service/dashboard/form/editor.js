@@ -7,6 +7,7 @@ import { useAction, usePolling, useSettled } from "../lib/polling.js";
 import { html, useEffect, useMemo, useRef, useState } from "../lib/ui.js";
 import { Card, Differences, Notice, Switch, Trouble } from "../parts/basics.js";
 import { Fields, idOf } from "./fields.js";
+import { FileColumns, Preview, keysToMap, problemsIn, usePreview } from "./preview.js";
 import { fieldsSetIn, rowFor, rowsOf } from "./schema.js";
 import { dismiss } from "./transfers.js";
 import { Transfer, Uploads, useUploads } from "./upload.js";
@@ -32,15 +33,20 @@ export async function validate(text) {
   }
 }
 
-function Form({ rows, spec, problems, onChange }) {
-  const usual = ["name", "resources.gpus_per_node", ...fieldsSetIn(spec)];
+function Form({ rows, spec, problems, preview, onChange }) {
+  const usual = ["name", "resources.gpus_per_node", "evaluation.graders", ...fieldsSetIn(spec), ...keysToMap(preview)];
   const sectionOf = (row) => (row.path.length > 1 || row.choosesVariant ? row.path[0] : "job");
   const sections = Map.groupBy(rows, (row) => (sectionOf(row) === "model" ? "job" : sectionOf(row)));
   return [...sections].map(
     ([name, own]) => html`
       <fieldset class="section" key=${name}>
         <legend>${words(name)}</legend>
-        <div><${Fields} rows=${own} usual=${usual} document=${spec} problems=${problems} onChange=${onChange} /></div>
+        <div>
+          <${FileColumns.Provider} value=${preview?.columns ?? []}>
+            <${Fields} rows=${own} usual=${usual} document=${spec} problems=${problems} onChange=${onChange} />
+          <//>
+          ${name === "data" && html`<${Preview} preview=${preview} />`}
+        </div>
       </fieldset>
     `,
   );
@@ -77,13 +83,16 @@ export function Editor({ schema, draft, text, original, onChange, onDiscard }) {
   const settled = useSettled(text);
   const checked = usePolling(() => validate(text), [settled]);
   const isCurrent = checked.value?.text === text;
+  const preview = usePreview(spec);
+  const refused = checked.value?.problems ?? [];
+  const found = [...refused, ...problemsIn(preview).filter(({ field }) => !refused.some((each) => each.field === field))];
   // What has not been filled in yet is no mistake until the user tries to start.
-  const found = checked.value?.problems ?? [];
   const problems = found.filter((problem) => hasTried || !isForm || problem.message !== "is required");
 
   function goTo(problem) {
     const row = rowFor(rows, problem);
-    if (isForm) return row && document.getElementById(idOf(row))?.focus();
+    // A key inside a list has a control, but no row.
+    if (isForm) return row && (document.getElementById(idOf(problem)) ?? document.getElementById(idOf(row)))?.focus();
     const place = locate(text, problem.field);
     if (place) jsonInput.current.setSelectionRange(place.start, place.end);
     jsonInput.current.focus();
@@ -133,10 +142,11 @@ export function Editor({ schema, draft, text, original, onChange, onDiscard }) {
         <${Switch} label="View" options=${[[true, "Form"], [false, "JSON"]]} value=${isForm} onChange=${chooseView} />
         ${isForm
           ? html`<${Uploads.Provider} value=${uploads}>
-              <${Form} rows=${rows} spec=${spec} problems=${problems} onChange=${(edited) => edit(asText(edited))} />
+              <${Form} rows=${rows} spec=${spec} problems=${problems} preview=${preview} onChange=${(edited) => edit(asText(edited))} />
             <//>`
           : html`<textarea class="json" ref=${jsonInput} aria-label="The spec as JSON" aria-invalid=${problems.length > 0}
               aria-describedby="problems" spellcheck=${false} value=${text} onInput=${({ target }) => edit(target.value)} />`}
+        ${!isForm && html`<${Preview} preview=${preview} />`}
       </div>
       <aside class="stack">
         <div class="card">

@@ -1,8 +1,9 @@
 // Carrying a user's edits from one preset over to another.
 import { differences, isSame, valueAt, withValue } from "../lib/documents.js";
+import { mainData } from "./schema.js";
 
 /** A preset names an example file, which the service does not have. */
-export const startOf = (preset) => withValue(preset.spec, ["data", "train"], undefined);
+export const startOf = (preset) => withValue(preset.spec, mainData(preset.spec), undefined);
 
 // A model is a name or a section. As a section, its name can be carried apart from its options.
 const spelledOut = (spec) => (typeof spec.model === "string" ? { ...spec, model: { name: spec.model } } : spec);

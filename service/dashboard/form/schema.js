@@ -9,8 +9,10 @@ function nodeOf(schema, components) {
     return (resolved.anyOf ?? resolved.oneOf)?.flatMap(members) ?? [resolved];
   }
   const all = members(schema);
-  const variant = ({ properties, required = [] }) => ({
+  const variant = ({ properties, description, required = [] }) => ({
+    description,
     type: properties.type?.const,
+    kind: properties.kind?.const,
     required,
     keys: new Map(Object.entries(properties).map(([key, inner]) => [key, nodeOf(inner, components)])),
   });
@@ -20,6 +22,11 @@ function nodeOf(schema, components) {
     isNullable: all.some((each) => each.type === "null"),
     variants: all.filter((each) => each.properties).map(variant),
     kinds: all.filter((each) => !each.properties && each.type !== "null"),
+    // For a list of sections. It is made on demand, as a grader can hold graders.
+    item() {
+      const item = all.filter((each) => each.items).map((each) => nodeOf(each.items, components))[0];
+      return item?.variants.length && !item.kinds.length ? item : undefined;
+    },
   };
 }
 
@@ -28,14 +35,21 @@ let loaded;
 export async function loadSchema() {
   if (!loaded) {
     const { schemas } = (await get("openapi.json")).components;
-    loaded = nodeOf(schemas.Spec, schemas);
+    loaded = nodeOf(schemas.Job.properties.spec, schemas);
   }
   return loaded;
 }
 
 export const isDataSource = (node) => node.variants.some((variant) => variant.keys.has("dataset"));
 
+const kindOf = (spec) => spec?.kind ?? "train";
+
+/** The path of the data that a job of its kind cannot do without. */
+export const mainData = (spec) => ["data", kindOf(spec) === "evaluate" ? "eval" : "train"];
+
 function variantOf(node, value) {
+  // A kind that does not exist is the service's to refuse.
+  if (node.variants[0]?.kind) return node.variants.find(({ kind }) => kind === kindOf(value)) ?? node.variants[0];
   const isSection = isObject(value) ? !isDataSource(node) : value === undefined && !node.isNullable && !node.kinds.length;
   if (!isSection) return undefined;
   const type = value?.type ?? node.default?.type;
@@ -49,7 +63,7 @@ function variantOf(node, value) {
 export function rowsOf(node, value, path = [], isRequired = false) {
   const row = { path, field: path.join("."), node, isRequired };
   const variant = variantOf(node, value);
-  const choosesVariant = !node.kinds.length && (node.isNullable || node.variants.length > 1);
+  const choosesVariant = path.length > 0 && !node.kinds.length && (node.isNullable || node.variants.length > 1);
   if (!variant) return [{ ...row, choosesVariant }];
   const known = [...variant.keys]
     .filter(([key]) => key !== "type" && key !== "kind")
@@ -64,7 +78,7 @@ export function rowsOf(node, value, path = [], isRequired = false) {
 export const rowFor = (rows, { field }) => rows.findLast((row) => `${field}.`.startsWith(`${row.field}.`));
 
 export function withoutDefaults(schema, spec) {
-  let short = {};
+  let short = kindOf(spec) === kindOf() ? {} : { kind: spec.kind };
   for (const { path, node, choosesVariant, variant } of rowsOf(schema, spec)) {
     const value = valueAt(spec, path);
     if (!choosesVariant && !isSame(value, node?.default ?? null)) short = withValue(short, path, value);

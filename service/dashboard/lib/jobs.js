@@ -4,6 +4,8 @@ export const STATUSES = ["queued", "running", "paused", "succeeded", "failed", "
 
 export const hasEnded = (job) => ["succeeded", "failed", "cancelled"].includes(job.status);
 
+export const trains = (job) => job.spec.kind === "train";
+
 export const jobTitle = (job) => job.name ?? job.id;
 
 export const jobLink = (id) => `#/jobs/${id}`;

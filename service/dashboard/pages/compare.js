@@ -2,8 +2,9 @@
 import { getJob } from "../lib/api.js";
 import { differences } from "../lib/documents.js";
 import { count, duration, number, percent } from "../lib/format.js";
-import { heldOutLoss, jobLink, jobTitle, runSeconds } from "../lib/jobs.js";
+import { heldOutLoss, jobLink, jobTitle, runSeconds, trains } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
+import { scoresOf, span } from "../lib/scores.js";
 import { html, useTitle } from "../lib/ui.js";
 import { Card, Differences, Empty, Loaded, Notice, Table } from "../parts/basics.js";
 import { Curves, seriesColour } from "../parts/curves.js";
@@ -13,14 +14,24 @@ import { Status } from "../parts/status.js";
 export const MOST_COMPARED = 8;
 
 const RESULTS = {
-  Status: (job) => html`<${Status} job=${job} />`,
   "Held-out cross-entropy": (job) => number(heldOutLoss(job)),
   "Held-out token accuracy": (job) => percent(job.summary?.exported_eval?.eval_accuracy),
-  "Exported step": (job) => count(job.summary?.exported_step),
-  Steps: (job) => count(job.progress.step),
+  "Exported step": (job) => count(trains(job) ? job.summary?.exported_step : null),
+  Steps: (job) => count(trains(job) ? job.progress.step : null),
   "Last training loss": (job) => number(job.progress.loss),
   "Run time": (job) => duration(runSeconds(job)),
 };
+
+/** A column for each grader that comes first in any of the jobs. */
+function scoreColumns(jobs) {
+  const show = (name) => (job) => {
+    const score = scoresOf(job).find((each) => each.name === name);
+    if (!score) return "–";
+    return html`<strong>${score.format(score.model)}</strong>${score.interval && html`<small>${span(score.interval, score.format)}</small>`}`;
+  };
+  const names = new Set(jobs.flatMap((job) => scoresOf(job)[0]?.name ?? []));
+  return [...names].map((name) => [`Score: ${name}`, show(name)]);
+}
 
 function Comparison({ jobs }) {
   const isShared = (job) => jobs.some((other) => other !== job && other.name === job.name);
@@ -30,11 +41,12 @@ function Comparison({ jobs }) {
       const swatch = html`<i class="swatch" style=${{ background: `var(--${seriesColour(index)})` }}></i>`;
       return html`<a href=${jobLink(job.id)}>${swatch}${labels[index]}</a>`;
     });
-  const results = columns().map((title, index) => [title, ...Object.values(RESULTS).map((show) => show(jobs[index]))]);
+  const figures = [["Status", (job) => html`<${Status} job=${job} />`], ...scoreColumns(jobs), ...Object.entries(RESULTS)];
+  const results = columns().map((title, index) => [title, ...figures.map(([, show]) => show(jobs[index]))]);
   const found = differences(jobs.map((job) => ({ ...job.spec, name: null })));
   return html`
     <${Card} title="Results">
-      <${Table} class="results" label="Results by job" columns=${["Job", ...Object.keys(RESULTS)]} rows=${results} />
+      <${Table} class="results" label="Results by job" columns=${["Job", ...figures.map(([title]) => title)]} rows=${results} />
       <small>Held-out figures are those of the exported model, or the latest while there is none.</small>
     <//>
     <div class="compared">

@@ -1,4 +1,6 @@
 // A job's page: where it stands, and a tab for each thing that it leaves.
+import { Scores } from "../grading/scores.js";
+import { AnswersTab, useGradingReport } from "../grading/tab.js";
 import { Actions } from "../job/actions.js";
 import { Attempts } from "../job/attempts.js";
 import { Compression } from "../job/compression.js";
@@ -10,14 +12,16 @@ import { Spec } from "../job/spec.js";
 import { getJob } from "../lib/api.js";
 import { useEvents } from "../lib/events.js";
 import { count, duration, number, words } from "../lib/format.js";
-import { hasEnded, heldOutLoss, jobLink, jobTitle, methods, modelName, runSeconds } from "../lib/jobs.js";
+import { hasEnded, heldOutLoss, jobLink, jobTitle, methods, modelName, runSeconds, trains } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
-import { html, useTitle } from "../lib/ui.js";
+import { scoresOf } from "../lib/scores.js";
+import { html, useState, useTitle } from "../lib/ui.js";
 import { Ago, Boundary, Figures, Loaded, Notice } from "../parts/basics.js";
 import { Curves } from "../parts/curves.js";
 import { Progress, Status } from "../parts/status.js";
 
 const TABS = {
+  answers: AnswersTab,
   curves: ({ job }) => html`<${Curves} jobs=${[job]} />`,
   log: Log,
   samples: Samples,
@@ -27,16 +31,30 @@ const TABS = {
   spec: Spec,
   downloads: Downloads,
 };
-const TABS_OF_ANY_KIND = ["log", "attempts", "spec", "downloads"];
 
-function Standing({ job }) {
+function tabsOf(job) {
+  const isEvaluation = job.spec.kind === "evaluate";
+  const has = {
+    answers: scoresOf(job).length > 0,
+    curves: trains(job),
+    samples: trains(job),
+    data: trains(job) || isEvaluation,
+    compression: Boolean(job.spec.compression),
+  };
+  return Object.keys(TABS).filter((name) => has[name] ?? true);
+}
+
+function Standing({ job, report }) {
   const { progress, summary } = job;
   const { nodes, gpus_per_node: perNode } = job.spec.resources;
-  const figures = [
+  const ofTraining = [
     [summary ? "Held-out cross-entropy of the export" : "Held-out cross-entropy", number(heldOutLoss(job))],
     summary ? ["Exported step", count(summary.exported_step)] : ["Checkpoint", count(job.checkpoint_step)],
     ["Last training loss", number(progress.loss)],
     ["Tokens a second", count(progress.tokens_per_second)],
+  ];
+  const figures = [
+    ...(trains(job) ? ofTraining : [summary?.exported_eval && ["Held-out cross-entropy", number(heldOutLoss(job))]]),
     ["Run time", duration(runSeconds(job))],
     nodes * perNode > 1 && ["GPU time", duration(job.gpu_seconds)],
   ];
@@ -46,7 +64,8 @@ function Standing({ job }) {
     ${job.waiting && html`<${Notice} kind="warning" title="Why it waits">${job.waiting.message}<//>`}
     ${job.reduced_resources &&
     html`<${Notice}>It ran out of memory, and now has <a href="${jobLink(job.id)}/spec">other resources</a>.<//>`}
-    ${summary?.stopped_early && html`<${Notice}>It stopped early, as the held-out loss no longer fell.<//>`}
+    ${summary?.stopped_early && html`<${Notice}>It stopped early, as its held-out results no longer improved.<//>`}
+    ${summary && html`<${Scores} job=${job} report=${report} />`}
     ${job.attempt > 0 || job.phase === "preparing"
       ? html`<div class="card standing"><${Progress} job=${job} /><${Figures} values=${figures} /></div>`
       : null}
@@ -56,9 +75,11 @@ function Standing({ job }) {
 function Job({ job, tab, refresh }) {
   useTitle(`${jobTitle(job)} (${job.status})`);
   const events = useEvents(job.id, hasEnded(job), refresh);
-  const ofItsKind = job.spec.kind === "train" ? Object.keys(TABS) : TABS_OF_ANY_KIND;
-  const tabs = ofItsKind.filter((name) => name !== "compression" || job.spec.compression);
-  const shown = tabs.includes(tab) ? tab : tabs[0];
+  const grading = useGradingReport(job);
+  const tabs = tabsOf(job);
+  // Curves that are being watched stay when the job finishes.
+  const [opening] = useState(trains(job) && tabs[0]);
+  const shown = [tab, opening].find((name) => tabs.includes(name)) ?? tabs[0];
   const facts = [modelName(job.spec), methods(job.spec), job.project !== "default" && job.project, job.worker];
   const link = (name) =>
     html`<a href="${jobLink(job.id)}/${name}" aria-current=${name === shown ? "page" : null}>${words(name)}</a>`;
@@ -66,13 +87,16 @@ function Job({ job, tab, refresh }) {
     <div class="heading">
       <div>
         <div class="title"><h1>${jobTitle(job)}</h1><span role="status"><${Status} job=${job} /></span></div>
-        <small><code>${job.id}</code> · ${facts.filter(Boolean).join(" · ")} · <${Ago} time=${job.created_at} /></small>
+        <small>
+          <code>${job.id}</code> · ${facts.filter(Boolean).join(" · ")} · <${Ago} time=${job.created_at} />
+          ${job.sweep && html` · <a href="#/sweeps/${job.sweep}">Part of a sweep</a>`}
+        </small>
       </div>
       <${Actions} job=${job} onChange=${refresh} />
     </div>
-    <${Standing} job=${job} />
+    <${Standing} job=${job} report=${grading.value?.content} />
     <nav class="tabs" aria-label="This job">${tabs.map(link)}</nav>
-    <${Boundary} key=${shown}><${TABS[shown]} job=${job} events=${events} /><//>
+    <${Boundary} key=${shown}><${TABS[shown]} job=${job} events=${events} grading=${grading} /><//>
   `;
 }
 

@@ -2,23 +2,15 @@
 import { get } from "../lib/api.js";
 import { count, number, words } from "../lib/format.js";
 import { STATUSES, exportsEarlierStep, heldOutLoss, jobLink, jobTitle, methods, modelName } from "../lib/jobs.js";
-import { usePolling, useSettled } from "../lib/polling.js";
+import { usePolling } from "../lib/polling.js";
 import { withQuery } from "../lib/route.js";
-import { html, useEffect, useState, useTitle } from "../lib/ui.js";
-import { Ago, Empty, Loaded, Switch } from "../parts/basics.js";
+import { scoresOf } from "../lib/scores.js";
+import { html, useState, useTitle } from "../lib/ui.js";
+import { Ago, Empty, Loaded, Search, Switch } from "../parts/basics.js";
 import { Progress, Status } from "../parts/status.js";
 import { MOST_COMPARED } from "./compare.js";
 
 const FILTERS = ["status", "name", "model", "project"];
-
-function Search({ value, onChange }) {
-  const [text, setText] = useState(value);
-  const settled = useSettled(text);
-  useEffect(() => setText((typed) => (value === settled ? typed : value)), [value]);
-  useEffect(() => void (settled !== value && onChange(settled)), [settled]);
-  const onInput = (event) => setText(event.target.value);
-  return html`<input type="search" aria-label="Name or id" placeholder="Search by name or id" value=${text} onInput=${onInput} />`;
-}
 
 const Choice = ({ label, options, value, onChange }) => html`
   <select aria-label=${label} value=${value} onChange=${(event) => onChange(event.target.value)}>
@@ -38,11 +30,18 @@ function Filters({ filters, projects, jobs }) {
   return html`
     <div class="toolbar" role="search">
       <${Switch} label="Status" options=${statuses} ...${bound("status")} />
-      <${Search} ...${bound("name")} />
+      <${Search} label="Name or id" placeholder="Search by name or id" ...${bound("name")} />
       <${Choice} label="Model" options=${models} ...${bound("model")} />
       ${names.length > 1 && html`<${Choice} label="Project" options=${names} ...${bound("project")} />`}
     </div>
   `;
+}
+
+function FirstScore({ job }) {
+  const [score] = scoresOf(job);
+  if (!score) return html`<td class="unscored">–</td>`;
+  const base = score.base != null && `, base ${score.format(score.base)}`;
+  return html`<td><strong>${score.format(score.model)}</strong><small>${score.name}${base}</small></td>`;
 }
 
 function Row({ job, showsProject, isChosen, onToggle }) {
@@ -60,6 +59,7 @@ function Row({ job, showsProject, isChosen, onToggle }) {
       <td>
         ${number(heldOutLoss(job))}${exportsEarlierStep(job) && html`<small>at step ${count(job.summary.exported_step)}</small>`}
       </td>
+      <${FirstScore} job=${job} />
       <td><${Ago} time=${job.created_at} /></td>
     </tr>
   `;
@@ -95,7 +95,7 @@ export function JobsPage({ query }) {
       <thead>
         <tr>
           <td></td>
-          ${["Job", "Status", "Progress", "Training loss", "Held out", "Created"].map((name) => html`<th scope="col">${name}</th>`)}
+          ${["Job", "Status", "Progress", "Training loss", "Held-out loss", "Score", "Created"].map((name) => html`<th scope="col">${name}</th>`)}
         </tr>
       </thead>
       <tbody>

@@ -1,6 +1,7 @@
 // The small parts that every page uses.
 import { ago, dateTime, specValue } from "../lib/format.js";
-import { html, useErrorBoundary } from "../lib/ui.js";
+import { useSettled } from "../lib/polling.js";
+import { html, useEffect, useErrorBoundary, useState } from "../lib/ui.js";
 
 export const Notice = ({ kind = "note", title, children }) => html`
   <div class="notice ${kind}" role=${kind === "error" ? "alert" : null}>
@@ -63,6 +64,16 @@ export const Check = ({ checked, onChange, children }) => html`
     <input type="checkbox" checked=${checked} onChange=${(event) => onChange(event.target.checked)} />${children}
   </label>
 `;
+
+/** It tells of what is typed at each pause. */
+export function Search({ label, placeholder, value, onChange }) {
+  const [text, setText] = useState(value);
+  const settled = useSettled(text);
+  useEffect(() => setText((typed) => (value === settled ? typed : value)), [value]);
+  useEffect(() => void (settled !== value && onChange(settled)), [settled]);
+  const onInput = (event) => setText(event.target.value);
+  return html`<input type="search" aria-label=${label} placeholder=${placeholder} value=${text} onInput=${onInput} />`;
+}
 
 /** One of `options`, which are pairs of a value and its label. */
 export const Switch = ({ label, options, value, onChange }) => html`

@@ -2,6 +2,7 @@
 import { loadCurves, stepsPerPoint } from "../lib/curves.js";
 import { bytes, count } from "../lib/format.js";
 import { usePolling } from "../lib/polling.js";
+import { isShare } from "../lib/scores.js";
 import { html, useState } from "../lib/ui.js";
 import { Check, Empty, Loaded } from "./basics.js";
 import { Chart } from "./chart.js";
@@ -27,6 +28,19 @@ const KINDS = { train: "Training", eval: "Held out", all: "All", computed: "Comp
 
 export const seriesColour = (index) => `series-${index + 1}`;
 
+const SCORE = "eval_score_";
+
+/** The graders' charts come after the loss. Jobs can give one name to graders of different ranges. */
+function withScores(jobs, results) {
+  const metrics = new Set(results.flatMap(({ curves }) => Object.keys(curves).filter((name) => name.startsWith(SCORE))));
+  const chartOf = (metric) => {
+    const name = metric.slice(SCORE.length);
+    const scored = jobs.filter((job, index) => results[index].curves[metric]);
+    return { title: `Score: ${name}`, eval: metric, isShare: scored.every((job) => isShare(job.spec, name)) };
+  };
+  return CHARTS.toSpliced(1, 0, ...[...metrics].sort().map(chartOf));
+}
+
 const metricsOf = (chart) => Object.keys(KINDS).filter((kind) => chart[kind]).map((kind) => [kind, chart[kind]]);
 
 /** With plain cross-entropy the held-out loss comes under two names, and one chart of it is enough. */
@@ -40,24 +54,24 @@ function axisFor(charts) {
   return [first, Math.max(first + 1, ...curves.map((curve) => curve.step.at(-1)))];
 }
 
-function chartsOfOne(curves) {
+function chartsOfOne(charts, curves) {
   const line = ([kind, name], index) => ({
     label: KINDS[kind],
     colour: seriesColour(kind === "eval" ? 1 : index),
     curve: curves[name],
   });
-  return CHARTS.map((chart) => ({ ...chart, lines: metricsOf(chart).map(line) }));
+  return charts.map((chart) => ({ ...chart, lines: metricsOf(chart).map(line) }));
 }
 
 /** Here a colour stands for a job, so each metric has a chart of its own. */
-function chartsOfSeveral(results, labels) {
+function chartsOfSeveral(charts, results, labels) {
   const chartOf = (chart, [kind, name]) => ({
     ...chart,
     title: kind === "train" ? chart.title : `${chart.title}, ${KINDS[kind].toLowerCase()}`,
     isLarge: name === "loss",
     lines: labels.map((label, index) => ({ label, colour: seriesColour(index), curve: results[index].curves[name] })),
   });
-  return CHARTS.flatMap((chart) => metricsOf(chart).map((metric) => chartOf(chart, metric)));
+  return charts.flatMap((chart) => metricsOf(chart).map((metric) => chartOf(chart, metric)));
 }
 
 function StepRange({ range, onChange }) {
@@ -94,7 +108,8 @@ export function Curves({ jobs, labels }) {
   const polled = usePolling(load, [range[0], range[1]], 1);
 
   function show(results) {
-    const charts = (labels ? chartsOfSeveral(results, labels) : chartsOfOne(results[0].curves))
+    const known = withScores(jobs, results);
+    const charts = (labels ? chartsOfSeveral(known, results, labels) : chartsOfOne(known, results[0].curves))
       .map((chart) => ({ ...chart, lines: chart.lines.filter((line) => line.curve?.step.length) }))
       .filter((chart) => chart.lines.length && !(chart.eval === "eval_loss" && results.every(repeatsLoss)));
     const shared = { steps: axisFor(charts), isLogarithmic, onZoom: setRange };

@@ -1,6 +1,6 @@
 // Where a job stands.
 import { count, duration, percent, words } from "../lib/format.js";
-import { hasEnded, secondsLeft } from "../lib/jobs.js";
+import { hasEnded, secondsLeft, trains } from "../lib/jobs.js";
 import { html } from "../lib/ui.js";
 
 export function Status({ job }) {
@@ -17,12 +17,12 @@ export function Progress({ job }) {
     isInPhase && words(job.phase) + (fraction ? ` ${percent(fraction)}` : ""),
     left != null && `${duration(left)} left`,
   ];
-  if (total == null && !isInPhase) return null;
+  if ((total == null || !trains(job)) && !isInPhase) return null;
   const share = total ? step / total : Number(job.status === "succeeded");
   return html`
     <div class="progress ${job.status}">
       <progress aria-label="Progress" value=${share}></progress>
-      ${total != null && html`<span>${count(step)} of ${count(total)} steps</span>`}
+      ${total != null && trains(job) && html`<span>${count(step)} of ${count(total)} steps</span>`}
       <span>${notes.filter(Boolean).join(" · ")}</span>
     </div>
   `;

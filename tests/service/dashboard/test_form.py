@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.api import ADMIN_KEY
-from tests.support.browser import button, field, link, use_key
+from tests.support.browser import MARKUP, button, field, link, use_key
 
 pytestmark = pytest.mark.slow
 
@@ -144,3 +144,23 @@ def test_an_admin_is_offered_only_files_that_its_spec_can_name(page, api, key, n
     expect(offered).not_to_contain_text("theirs.csv")
     listed = [api.call("GET", f"/files?project={file['project']}", each) for each in (ADMIN_KEY, new_key()["secret"])]
     assert [each.json()["data"] for each in listed] == [[file], []]
+
+
+def test_a_files_columns_are_offered_and_its_examples_shown_before_the_start(page):
+    page.goto("/#/new")
+    upload(page, f"Subject\t<b>Team</b>\n{MARKUP}\tbilling\n".encode(), "tickets.tsv")
+    preview = page.get_by_role("region", name="Preview")
+    expect(preview.locator("tr > *")).to_have_text(["Subject", "<b>Team</b>", MARKUP, "billing"])
+    expect(page.locator(".problems")).to_contain_text("has the columns Subject, <b>Team</b>; choose")
+    field(page, "data.columns.prompt").fill("About: {subject}")
+    response = field(page, "data.columns.response")
+    response.fill("label")
+    expect(response).to_have_accessible_description(
+        """names "label", but the file's columns are Subject, <b>Team</b>"""
+    )
+    expect(page.get_by_text("The spec is valid")).to_have_count(0)
+    field(page, "Column for data.columns.response").select_option("<b>Team</b>")
+    expect(preview.locator("dl > *")).to_have_text(["User", f"About: {MARKUP}", "Assistant", "billing"])
+    expect(page.get_by_text("The spec is valid")).to_be_visible()
+    upload(page, b"Subject,<b>Team</b>\n")
+    expect(field(page, "data.train")).to_have_accessible_description("has no rows")

@@ -1,0 +1,120 @@
+// What a job's page leads with: the base model against the tuned one.
+import { count, counted, number, percent } from "../lib/format.js";
+import { trains } from "../lib/jobs.js";
+import { scoresOf, signed, span } from "../lib/scores.js";
+import { html } from "../lib/ui.js";
+import { Card } from "../parts/basics.js";
+
+const hasBase = (score) => score.base != null || score.base_failed > 0;
+
+/** Only a share has a scale to draw it on. */
+function Bar({ value, interval }) {
+  const width = (share) => `${100 * share}%`;
+  return html`
+    <div class="bar" aria-hidden="true">
+      <i style=${{ width: width(value ?? 0) }}></i>
+      ${interval && html`<b style=${{ left: width(interval[0]), width: width(interval[1] - interval[0]) }}></b>`}
+    </div>
+  `;
+}
+
+function Side({ title, value, interval, graded, failed, format, class: kind }) {
+  const notes = [interval && span(interval, format), graded != null && counted(graded, "example")];
+  return html`
+    <div class=${kind}>
+      <dt>${title}</dt>
+      <dd>
+        <strong>${format(value)}</strong>
+        ${format === percent && html`<${Bar} value=${value} interval=${interval} />`}
+        <small>${notes.filter(Boolean).join(" · ")}</small>
+        ${failed > 0 && html`<small class="problem">The grader failed on ${count(failed)} more.</small>`}
+      </dd>
+    </div>
+  `;
+}
+
+function verdict(interval) {
+  if (!interval) return ["", "Too few examples to tell"];
+  if (interval[0] > 0) return ["good", "Better than the base"];
+  return interval[1] < 0 ? ["error", "Worse than the base"] : ["warning", "Within the noise"];
+}
+
+function Gain({ score: { model, base, gain_interval: interval, format } }) {
+  const [tone, text] = verdict(interval);
+  const shown = (change) => signed(change, format);
+  return html`
+    <div>
+      <dt>Change</dt>
+      <dd>
+        <strong>${shown(model - base)}${format === percent && " points"}</strong>
+        <span class="badge ${tone}">${text}</span>
+        ${interval && html`<small>${span(interval, shown)}</small>`}
+      </dd>
+    </div>
+  `;
+}
+
+const Score = ({ score, isTrained }) => html`
+  <section class="score" aria-label=${score.name}>
+    <h3><code>${score.name}</code></h3>
+    <dl>
+      ${hasBase(score) &&
+      html`<${Side} class="base" title="Base" format=${score.format} value=${score.base} interval=${score.base_interval}
+        graded=${score.base_count} failed=${score.base_failed} />`}
+      <${Side} title=${isTrained ? "Tuned" : "Score"} format=${score.format} value=${score.model} interval=${score.interval}
+        graded=${score.count} failed=${score.failed} />
+      ${score.base != null && score.model != null && html`<${Gain} score=${score} />`}
+    </dl>
+  </section>
+`;
+
+function howToGetScores({ data }) {
+  const graders = html`<code>evaluation.graders</code>`;
+  return data.eval == null && !data.eval_fraction
+    ? html`Nothing was held out, so nothing says how good the model is. Set <code>data.eval</code> or${" "}
+        <code>data.eval_fraction</code>, and ${graders} score its answers.`
+    : html`No answers were graded. To score them, name ${graders}: <code>auto</code> chooses none for free text.`;
+}
+
+const Loss = ({ before, after, isTrained }) => html`
+  <section class="score" aria-label="Held-out loss">
+    <h3>Held-out loss<small>Cross-entropy. Lower is better.</small></h3>
+    <dl>
+      ${isTrained && before && html`<${Side} title="Before training" format=${number} value=${before.eval_loss} />`}
+      <${Side} title=${isTrained ? "Tuned" : "Loss"} format=${number} value=${after.eval_loss} />
+      ${isTrained && before && html`<${Side} title="Change" format=${(change) => signed(change, number)} value=${after.eval_loss - before.eval_loss} />`}
+    </dl>
+  </section>
+`;
+
+/** `report` is the grading report, which comes a little later than the job. */
+export function Scores({ job, report }) {
+  const scores = scoresOf(job);
+  const { initial_eval: before, exported_eval: after } = job.summary;
+  const isTrained = trains(job);
+  if (!scores.length && !after) return html`<p class="muted">${howToGetScores(job.spec)}</p>`;
+  const title = isTrained ? "Base against tuned" : "Scores";
+  if (!scores.length) {
+    return html`
+      <${Card} title=${title}>
+        <${Loss} before=${before} after=${after} isTrained=${isTrained} />
+        <small>${howToGetScores(job.spec)}</small>
+      <//>
+    `;
+  }
+  const cutOff = [
+    report?.cut_off > 0 && `${count(report.cut_off)} of the ${isTrained ? "tuned " : ""}model's answers`,
+    report?.base_cut_off > 0 && `${count(report.base_cut_off)} of the base's answers`,
+  ].filter(Boolean);
+  return html`
+    <${Card} title=${title}>
+      ${scores.map((score) => html`<${Score} key=${score.name} score=${score} isTrained=${isTrained} />`)}
+      <small>
+        ${report && `Graded on ${count(report.graded)} of ${counted(report.held_out, "held-out example")}. `}
+        Ranges are 95% confidence intervals.
+        ${cutOff.length > 0 &&
+        html` Cut off at ${counted(report.max_answer_tokens, "token")} (<code>evaluation.max_answer_tokens</code>): ${cutOff.join(", and ")}.`}
+      </small>
+    <//>
+  `;
+}
