@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict, Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
 from .data import HubDataset
-from .graders import Grader
+from .graders import Grader, columns_read
 from .model import Model, ModelOptions, as_options
 from .resources import Resources
 from .types import Name, Section, one_of
@@ -93,6 +93,11 @@ class BaseSpec(Section):
     def named_graders(self) -> dict[str, Grader]:
         """Every grader that the spec spells out, by the key that names it."""
         return {}
+
+    @property
+    def graded_columns(self) -> list[str]:
+        """The keys of a row that its graders' templates read."""
+        return columns_read(self.named_graders)
 
     @property
     def template_name(self) -> str | None:
