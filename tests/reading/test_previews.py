@@ -72,10 +72,12 @@ def test_columns_are_offered_with_no_mapping_a_wrong_one_or_the_right_one(shown,
 def test_the_keys_that_change_how_a_job_reads_change_the_preview(shown):
     latin = "prompt\ncafé\n".encode("cp1252")
     assert "is not valid UTF-8 in line 2" in shown("a.csv", latin).error
-    row = shown("a.csv", latin, encoding="cp1252", prompts_only=True, system="Be brief.").rows[0]
+    row = shown("a.csv", latin, encoding="cp1252", responses="optional", system="Be brief.").rows[0]
     assert parts(row) == [("system", "Be brief."), ("user", "café")]
     for options, first in (({}, "a\nb"), ({"split_text_by": "line"}, "a"), ({"text_mode": "blocks"}, "a\nb\n\nc")):
         assert parts(shown("a.txt", b"a\nb\n\nc\n", **options).rows[0]) == [("text", first)]
+    rivals, grader = b"prompt,response,label\na,b,0\n", {"type": "exact_match", "reference": "{{item.label}}"}
+    assert [bool(shown("a.csv", rivals, graders=each).rows[0].problem) for each in ([], [grader])] == [True, False]
     assert "has no sheet 'Old'" in shown("a.xlsx", SAVED["a.xlsx"], sheet="Old").error
     assert shown("a.csv", b"prompt,response\n").error == "has no rows"
 

@@ -83,8 +83,8 @@ export function Editor({ schema, draft, text, original, onChange, onDiscard }) {
   const settled = useSettled(text);
   const checked = usePolling(() => validate(text), [settled]);
   const isCurrent = checked.value?.text === text;
-  const preview = usePreview(spec);
   const refused = checked.value?.problems ?? [];
+  const preview = usePreview(spec, refused);
   const found = [...refused, ...problemsIn(preview).filter(({ field }) => !refused.some((each) => each.field === field))];
   // What has not been filled in yet is no mistake until the user tries to start.
   const problems = found.filter((problem) => hasTried || !isForm || problem.message !== "is required");

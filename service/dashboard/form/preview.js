@@ -14,20 +14,24 @@ const KEYS_OF_SOURCE = ["columns", "encoding", "sheet"];
 export const FileColumns = createContext([]);
 
 /** The first upload among the job's main data, and the keys that say how it is read. */
-function wanted(spec) {
+function wanted(spec, problems) {
   const data = valueAt(spec, ["data"]);
   const path = mainData(spec);
   const sources = [valueAt(spec, path)].flat().map((each) => (isObject(each) ? each : { source: each }));
   const entry = sources.find(({ source }) => typeof source === "string" && /^file-[0-9a-f]{16}$/.test(source));
   if (!entry) return {};
   const given = (keys, values) => Object.fromEntries(keys.filter((key) => values[key] != null).map((key) => [key, values[key]]));
-  const options = { ...given(KEYS_OF_DATA, data), ...given(KEYS_OF_SOURCE, entry), prompts_only: data.from_teacher != null };
+  // A grader that is still being typed must not take the preview away.
+  const named = valueAt(spec, ["evaluation", "graders"]);
+  const graders = Array.isArray(named) && !problems.some(({ field }) => field.startsWith("evaluation.graders")) ? named : [];
+  const responses = data.from_teacher ? "unused" : spec.kind === "evaluate" && graders.length ? "optional" : "required";
+  const options = { ...given(KEYS_OF_DATA, data), ...given(KEYS_OF_SOURCE, entry), graders, responses };
   return { id: entry.source, options, field: path.join("."), hasOwnColumns: entry.columns != null };
 }
 
 /** Undefined without an upload, and while the spec's own check has something to say of those keys. */
-export function usePreview(spec) {
-  const now = wanted(spec);
+export function usePreview(spec, problems) {
+  const now = wanted(spec, problems);
   const asked = JSON.stringify(now);
   async function load() {
     if (!now.id) return {};

@@ -80,7 +80,9 @@ export const rowFor = (rows, { field }) => rows.findLast((row) => `${field}.`.st
 export function withoutDefaults(schema, spec) {
   let short = kindOf(spec) === kindOf() ? {} : { kind: spec.kind };
   for (const { path, node, choosesVariant, variant } of rowsOf(schema, spec)) {
-    const value = valueAt(spec, path);
+    const whole = valueAt(spec, path);
+    const item = Array.isArray(whole) && node?.item();
+    const value = item ? whole.map((each) => ({ type: each.type, ...withoutDefaults(item, each) })) : whole;
     if (!choosesVariant && !isSame(value, node?.default ?? null)) short = withValue(short, path, value);
     if (variant && (node.isNullable || variant.type !== node.default.type)) {
       short = withValue(short, path, variant.type ? { type: variant.type } : {});

@@ -1,6 +1,6 @@
 // The graded answers, a page at a time: the expected one, the tuned model's and the base's side by side.
 import { bytes, count, words } from "../lib/format.js";
-import { scoreFormat } from "../lib/scores.js";
+import { graderOf, scoreFormat } from "../lib/scores.js";
 import { saveCsv } from "../lib/spreadsheet.js";
 import { html, useMemo } from "../lib/ui.js";
 import { Empty, Notice, Search, Switch } from "../parts/basics.js";
@@ -51,16 +51,19 @@ function Pages({ page, total, onChange }) {
 
 /** `filters` are those of the address, and `onChange` takes the ones to change. */
 export function Answers({ job, report, name, rows, size, filters, onChange }) {
-  const { type, labels } = report.graders[name];
+  const { labels } = report.graders[name];
+  const grader = graderOf(job.spec, name);
   const { text, expected, answered, mark } = filters;
   const hasBase = rows.some((row) => row.base_answer != null);
-  const usualMark = useMemo(() => usualPassMark(rows, name, type), [rows, name]);
+  const usualMark = useMemo(() => usualPassMark(rows, name, grader), [rows, name]);
   const passMark = usualMark === null ? 1 : (mark ?? usualMark);
   const chosenClass = labels?.classes[expected];
-  const found = useMemo(() => {
-    const ofClass = chosenClass ? inClass(rows, name, labels.classes, expected, answered) : rows;
-    return byView(withText(ofClass, text), name, passMark);
-  }, [rows, name, text, expected, answered, passMark]);
+  const ofClass = useMemo(
+    () => (chosenClass ? inClass(rows, name, grader, labels.classes, expected, answered) : rows),
+    [rows, name, expected, answered],
+  );
+  const inMatrix = chosenClass && (labels.confusion[expected][answered] ?? chosenClass.support);
+  const found = useMemo(() => byView(withText(ofClass, text), name, passMark), [ofClass, name, text, passMark]);
 
   const isOffered = (view) => view === filters.show || ({ fixed: hasBase, broken: hasBase, failed: found.failed.length }[view] ?? true);
   const views = Object.keys(VIEWS).filter(isOffered);
@@ -87,6 +90,8 @@ export function Answers({ job, report, name, rows, size, filters, onChange }) {
         ${answered !== null && html`, answered <strong>${answerLabel(labels.classes, answered)}</strong>`}
       </span>
       <button onClick=${() => onChange({ expected: null, answered: null })}>Show all classes</button>
+      ${inMatrix !== ofClass.length &&
+      html`<span class="muted">The grader counts ${count(inMatrix)} here. This list goes by each answer's whole text.</span>`}
     </div>`}
     ${size > MOST_BYTES && html`<${Notice}>These are from the first ${bytes(MOST_BYTES)}. Download ${PREDICTIONS} for all.<//>`}
     ${shown.length

@@ -23,12 +23,12 @@ export async function readPredictions(id) {
 export const own = (values, name) => (values && Object.hasOwn(values, name) ? values[name] : undefined);
 
 /** What a grader's scores must reach to count as right. Null if they are only ever 0 or 1. */
-export function usualPassMark(rows, name, type) {
+export function usualPassMark(rows, name, { type, range }) {
   const scores = rows.flatMap((row) => [own(row.scores, name), own(row.base_scores, name)]).filter((score) => score != null);
   if (scores.every((score) => score === 0 || score === 1)) return null;
   if (["json", "tool_call"].includes(type)) return 1;
   if (type === "similarity") return 0.5;
-  const [least, most] = [Math.min, Math.max].map((pick) => scores.reduce((one, other) => pick(one, other)));
+  const [least, most] = range ?? [Math.min, Math.max].map((pick) => scores.reduce((one, other) => pick(one, other)));
   return Number(((least + most) / 2).toPrecision(3));
 }
 
@@ -59,16 +59,18 @@ export function withText(rows, text) {
   return wanted ? rows.filter(holds) : rows;
 }
 
-const spelling = (text) => text?.normalize("NFKC").toLowerCase().replace(/\s+/g, " ").trim();
-
-/** The rows that the confusion matrix counts in a row, or with `answered` in one cell. Both are places among `classes`. */
-export function inClass(rows, name, classes, expected, answered) {
-  const places = new Map(classes.map(({ label }, place) => [spelling(label), place]));
-  const exact = new Map(classes.map(({ label }, place) => [label, place]));
-  const placeOf = (text) => exact.get(text) ?? places.get(spelling(text)) ?? classes.length;
-  // The grader has the last word on what is a match.
+/**
+ * The rows that the confusion matrix counts in a row, or with `answered` in one cell. Both are places among `classes`.
+ * It finds no label that the grader took from only a part of a text.
+ */
+export function inClass(rows, name, { normalize = true, ignore_case: ignoresCase }, classes, expected, answered) {
+  const trimmed = (text) => (normalize ? text.trim().normalize("NFC") : text);
+  const plain = (text) => (ignoresCase ? trimmed(text).toUpperCase().toLowerCase() : trimmed(text));
+  const places = new Map(classes.map(({ label }, place) => [plain(label), place]));
+  const placeOf = (text) => places.get(plain(text ?? "")) ?? classes.length;
   const answeredIn = (row) => (own(row.scores, name) === 1 ? expected : placeOf(row.answer));
-  return rows.filter((row) => placeOf(row.expected) === expected && (answered === null || answeredIn(row) === answered));
+  const isCounted = (row) => own(row.scores, name) != null && placeOf(row.expected) === expected;
+  return rows.filter((row) => isCounted(row) && (answered === null || answeredIn(row) === answered));
 }
 
 export function asTable(rows, names, hasBase) {

@@ -1,5 +1,6 @@
 // The data report: what the model learns from, and what became of each row.
 import { count, counted, percent } from "../lib/format.js";
+import { trains } from "../lib/jobs.js";
 import { saveCsv } from "../lib/spreadsheet.js";
 import { html } from "../lib/ui.js";
 import { Card, Empty, Figures, Loaded, Notice, Table } from "../parts/basics.js";
@@ -68,10 +69,10 @@ function show(report, job) {
   const unsaid = report.warnings.filter((warning) => !job.warnings.some(({ message }) => message === warning));
   return html`
     ${unsaid.map((warning) => html`<${Notice} kind="warning">${warning}<//>`)}
-    <${Split} job=${job} title="Training data" split=${report} />
+    <${Split} job=${job} title=${trains(job) ? "Training data" : "Evaluation data"} split=${report} />
     ${report.previews?.length > 0 &&
     html`<${Card} title="As the model sees it">
-      <p class="muted">It learns to write the highlighted text. The rest is only read.</p>
+      <p class="muted">${trains(job) ? "It learns to write" : "Its loss is taken on"} the highlighted text. The rest is only read.</p>
       <div class="answers">${report.previews.map((preview) => html`<${Preview} preview=${preview} />`)}</div>
     <//>`}
     ${report.eval && html`<${Split} job=${job} title="Evaluation data" split=${report.eval} />`}

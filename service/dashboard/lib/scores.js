@@ -5,10 +5,10 @@ import { number, percent } from "./format.js";
 const SCORED_FROM_0_TO_1 = ["exact_match", "regex", "math", "json", "tool_call", "similarity"];
 
 /** `auto` calls each grader by its type. */
-export function isShare({ evaluation: { graders } }, name) {
-  const grader = Array.isArray(graders) && graders.find((each) => (each.name ?? each.type) === name);
-  return SCORED_FROM_0_TO_1.includes(grader ? grader.type : name);
-}
+export const graderOf = ({ evaluation: { graders } }, name) =>
+  (Array.isArray(graders) && graders.find((each) => (each.name ?? each.type) === name)) || { type: name };
+
+export const isShare = (spec, name) => SCORED_FROM_0_TO_1.includes(graderOf(spec, name).type);
 
 export const scoreFormat = (spec, name) => (isShare(spec, name) ? percent : number);
 

@@ -14,7 +14,7 @@ from tuneyard.grading.report import ClassReport, FieldReport, GraderReport, Grad
 pytestmark = pytest.mark.slow
 
 HELD_OUT = {"data": SPEC["data"] | {"eval_fraction": 0.1}}
-GRADERS = [{"type": "exact_match"}, {"type": "similarity", "name": "2"}]
+GRADERS = [{"type": "exact_match", "ignore_case": True}, {"type": "similarity", "name": "2"}]
 MATCH = GraderScore(
     model=0.75, count=60, failed=0, interval=(0.63, 0.84),
     base=0.25, base_count=60, base_interval=(0.16, 0.37), gain_interval=(0.35, 0.65),
@@ -178,3 +178,26 @@ def test_graders_are_added_in_the_form_and_one_is_made_the_metric(page):
     button(page, "JSON").click()
     typed = json.loads(field(page, "The spec as JSON").input_value())["evaluation"]
     assert typed == {"metric": "regex", "graders": [{"type": "regex", "pattern": "^a"}]}
+
+
+def test_a_jobs_model_is_evaluated_on_other_data_as_it_was_on_its_own(page, api, key):
+    data = HELD_OUT["data"] | {"columns": {"prompt": "subject", "response": "team"}, "system": "Sort it."}
+    job = PlayedJob(api, key, data=data, evaluation={"graders": GRADERS, "prompts": ["Hi"]})
+    job.write({"model/config.json": "{}"})
+    job.end(Finished(summary=summary({}, held_out=False)))
+    page.goto(job.link)
+    link(page, "Evaluate on other data").click()
+    upload = {"name": "a.csv", "mimeType": "text/csv", "buffer": b"subject,team\nLost card,cards\n"}
+    page.locator("input[type=file]").first.set_input_files(upload)
+    expect(region(page, "Preview").locator("dd")).to_have_text(["Sort it.", "Lost card", "cards"])
+    button(page, "Start the job").click()
+    tabs = page.get_by_role("navigation", name="This job").get_by_role("link")
+    expect(tabs).to_have_text(["Log", "Data", "Attempts", "Spec", "Downloads"])
+    trained, spec = (api.call("GET", f"/jobs/{each}", key).json()["spec"] for each in (job.id, page.url.split("/")[-1]))
+    assert (spec["kind"], spec["model"]) == ("evaluate", f"job:{job.id}")
+    assert spec["evaluation"]["graders"] == trained["evaluation"]["graders"]
+
+    link(page, "Run again with changes").click()
+    expect(page.get_by_text("The spec is valid")).to_be_visible()
+    expect(field(page, "data.eval")).to_have_value(spec["data"]["eval"])
+    expect(page.get_by_role("group", name="Training")).to_have_count(0)

@@ -13,6 +13,7 @@ from tests.support.servers import Up
 from tuneyard.client import Client
 
 MARKUP = "<b>Aye</b> &amp;"
+GRADING = {"graders": [{"type": "similarity"}], "max_answer_tokens": 4}
 
 
 @pytest.mark.slow
@@ -23,7 +24,7 @@ def test_each_tab_shows_what_the_trainer_wrote(browser, models, tmp_path):
         "data": {"max_length": 64, "eval_fraction": 0.2},
         "compression": {"type": "quantize", "format": "int4", "group_size": 16, "clip": False},
         "training": {"batch_size": 3, "max_steps": 3, "learning_rate": 3e-3},
-        "evaluation": {"prompts": [MARKUP], "sampling": {"max_new_tokens": 4}},
+        "evaluation": {"prompts": [MARKUP], "sampling": {"max_new_tokens": 4}, **GRADING},
     }
     service = Up(tmp_path, allowed_roots=models("llama"))
     with service, watching(browser.new_page(base_url=service.url), service.url) as page:
@@ -52,6 +53,12 @@ def test_each_tab_shows_what_the_trainer_wrote(browser, models, tmp_path):
             ["3", *map(as_shown, [job.summary.final_loss, job.summary.final_eval.eval_objective])]
         )
         expect(page.locator("figcaption")).to_contain_text(["Hardware use (MFU)", "Peak memory", "Tokens in a step"])
+        tab("Answers")
+        graded = [[row[key] for key in ("prompt", "expected")] for row in read_jsonl(output / "predictions.jsonl")]
+        expect(page.locator(".graded li > :nth-child(-n + 2) p")).to_have_text([text for row in graded for text in row])
+        score = job.summary.scores["similarity"]
+        sides = [f"{100 * share:.3g}%" for share in (score.base, score.model)]
+        expect(page.locator(".score dd:has(.bar) strong")).to_have_text(sides)
         tab("Log")
         expect(page.get_by_role("group", name="Log")).to_have_text((output / "train.log").read_text())
         tab("Samples")
@@ -65,6 +72,7 @@ def test_each_tab_shows_what_the_trainer_wrote(browser, models, tmp_path):
         report = json.loads((output / "compression_report.json").read_text())
         stages = [as_shown(report[stage]["eval_perplexity"]) for stage in ("original", "compressed", "trained")]
         expect(page.get_by_role("group", name="Stages").locator("tbody tr")).to_contain_text(stages)
+        expect(page.get_by_role("group", name="Stages").locator("td:last-child").last).to_have_text(sides[1])
         tab("Attempts")
         expect(page.get_by_role("region", name="Attempt 1")).to_contain_text("Succeeded after")
         tab("Spec")

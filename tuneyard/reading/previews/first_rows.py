@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from tuneyard.core.spec.graders import columns_read
+
 from ..readers.formats import BINARY_FORMATS, ReadOptions, format_suffix, read_file
 from ..readers.tables import NoHeaderError
 from ..records import (
@@ -39,8 +41,17 @@ class CutShortError(Exception):
 
 
 def preview(request: PreviewRequest) -> FilePreview:
+    responses = request.options.responses
+    shown = _preview(request, needs_response=responses != "unused")
+    if responses == "optional" and not shown.missing and not any(row.example for row in shown.rows):
+        return _preview(request, needs_response=False)
+    return shown
+
+
+def _preview(request: PreviewRequest, *, needs_response: bool) -> FilePreview:
     given = request.options
-    shapes = Shapes(given.columns, _ANY_VOCABULARY, system=given.system, needs_response=not given.prompts_only)
+    graded = columns_read({each.label: each for each in given.graders})
+    shapes = Shapes(given.columns, _ANY_VOCABULARY, system=given.system, needs_response=needs_response, graded=graded)
     blocks = given.text_mode == "blocks"
     unit = given.split_text_by or ("file" if blocks else "paragraph")
     options = ReadOptions(given.format, given.encoding, unit, blocks, shapes.is_header, given.sheet, given.columns)

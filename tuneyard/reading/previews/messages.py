@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from tuneyard.core.spec import Columns
 from tuneyard.core.spec.data import Encoding
+from tuneyard.core.spec.graders import Graders
 from tuneyard.core.spec.types import Name, Section
 
 from ..report import Unit
@@ -22,8 +23,10 @@ class PreviewOptions(Section):
     format: Literal["json", "csv", "text"] | None = None
     encoding: Encoding | None = None
     sheet: Name | None = None
-    prompts_only: bool = False
-    """Whether a row needs no response, as with `data.from_teacher`."""
+    graders: Graders = Field(default=[])
+    """Those of `evaluation.graders`, whose templates can read further columns."""
+    responses: Literal["required", "optional", "unused"] = "required"
+    """They are `optional` in an `evaluate` job that names its graders, and `unused` with `data.from_teacher`."""
 
 
 class PreviewRequest(BaseModel):
