@@ -78,6 +78,8 @@ def test_the_keys_that_change_how_a_job_reads_change_the_preview(shown):
         assert parts(shown("a.txt", b"a\nb\n\nc\n", **options).rows[0]) == [("text", first)]
     rivals, grader = b"prompt,response,label\na,b,0\n", {"type": "exact_match", "reference": "{{item.label}}"}
     assert [bool(shown("a.csv", rivals, graders=each).rows[0].problem) for each in ([], [grader])] == [True, False]
+    numbered = shown("a.csv", b"id,text\n1,a\n").rows[0]
+    assert (numbered.ignored_columns, numbered.notes) == (["id"], [])
     assert "has no sheet 'Old'" in shown("a.xlsx", SAVED["a.xlsx"], sheet="Old").error
     assert shown("a.csv", b"prompt,response\n").error == "has no rows"
 

@@ -75,9 +75,9 @@ export function ColumnChoice({ field, value, onChange }) {
   `;
 }
 
-const Example = ({ row: { line, example, problem, notes }, unit }) => html`
+const Example = ({ row: { line, example, problem, notes, ignored_columns: ignored }, unit }) => html`
   <div class="preview">
-    <small>${words(unit)} ${line}</small>
+    <small>${words(unit)} ${line}${ignored.length > 0 && ` · not read: ${ignored.join(", ")}`}</small>
     <dl>${example.map(({ role, content }) => html`<dt>${words(role)}</dt><dd dir="auto">${content}</dd>`)}</dl>
     ${problem && html`<small class="problem">${problem}</small>`}
     ${notes.map((note) => html`<small>${note}</small>`)}
@@ -92,7 +92,7 @@ export function Preview({ preview }) {
     <section class="stack file-preview" aria-label="Preview" aria-busy=${!preview.isCurrent}>
       ${!preview.needs_mapping
         ? html`
-            <small>The first examples${columns.length > 0 && `, from the columns ${columns.join(", ")}`}.</small>
+            <small>The first examples.${columns.length > 0 && ` The file has the columns ${columns.join(", ")}.`}</small>
             <div class="answers">${rows.map((row) => html`<${Example} row=${row} unit=${unit} />`)}</div>
           `
         : html`

@@ -10,6 +10,7 @@ from tuneyard.core.spec.graders import columns_read
 from ..readers.formats import BINARY_FORMATS, ReadOptions, format_suffix, read_file
 from ..readers.tables import NoHeaderError
 from ..records import (
+    IGNORED_COLUMN,
     BadFileError,
     Chat,
     Message,
@@ -113,7 +114,8 @@ def _shown(row: Row, columns: list[str], shapes: Shapes, prefer_text: bool) -> P
         shown.example = [ExamplePart(role=_text(role), content=_text(require_unicode(text))) for role, text in parts]
     except UnusableRowError as error:
         shown.problem = _text(error.note.message)
-    shown.notes = [_text(note.message) for note in notes[:_MOST_COLUMNS]]
+    shown.notes = [_text(note.message) for note in notes if note.reason != IGNORED_COLUMN][:_MOST_COLUMNS]
+    shown.ignored_columns = [_text(note.message) for note in notes if note.reason == IGNORED_COLUMN][:_MOST_COLUMNS]
     return shown
 
 

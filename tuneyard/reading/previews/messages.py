@@ -47,6 +47,7 @@ class PreviewRow(BaseModel):
     example: list[ExamplePart] = Field(default=[], description="Before the chat template. Empty if it gives none.")
     problem: str | None = Field(default=None, description="Why it gives none.")
     notes: list[str] = []
+    ignored_columns: list[str] = []
 
 
 class MissingColumn(BaseModel):
