@@ -30,7 +30,7 @@ async def preview(uploads: Uploads, file: StoredFile, options: PreviewOptions) -
     """None if the file has been deleted."""
     async with _slots.taken(file.project), anyio.TemporaryDirectory() as scratch:
         request = await anyio.to_thread.run_sync(_at_hand, uploads, file, options, Path(scratch))
-        return request and await _in_own_process(request, file)
+        return None if request is None else await _in_own_process(request, file)
 
 
 def _at_hand(uploads: Uploads, file: StoredFile, options: PreviewOptions, scratch: Path) -> PreviewRequest | None:
