@@ -65,6 +65,7 @@ def test_labels_get_precision_recall_and_a_confusion_matrix():
     model = labelled(("a", "a"), ("a", "b"), ("a", "nonsense"), ("b", "b"), ("c", "b"))
     base = labelled(("a", "a"), ("a", "a"), ("a", "a"), ("b", "a"), ("c", "?"))
     labels = report(model, base).graders["g"].labels
+    assert [row.labels for row in predictions(model, base)][1:3] == [{"g": ("a", "b")}, {"g": ("a", "nonsense")}]
     assert labels.confusion == [[1, 1, 0, 1], [0, 1, 0, 0], [0, 1, 0, 0]]
     assert [tuple(each.model_dump().values()) for each in labels.classes] == [
         ("a", 3, 1, pytest.approx(1 / 3), 0.75, 1),

@@ -18,6 +18,8 @@ class Prediction(BaseModel):
     finish_reason: Literal["stop", "length"]
     scores: dict[str, float | None]
     errors: dict[str, str] = {}
+    # The expected class and the answered one, for the graders that have a confusion matrix.
+    labels: dict[str, tuple[str, str]] = {}
     base_answer: str | None = None
     base_scores: dict[str, float | None] = {}
     base_errors: dict[str, str] = {}

@@ -57,8 +57,10 @@ def predictions(model: GradedSet, base: GradedSet | None) -> Iterator[Prediction
     def errors(of: GradedAnswer) -> dict[str, str]:
         return {name: grade.error for name, grade in of.grades.items() if grade.error}
 
+    with_classes = [name for name in model.types if _labels(model.grades(name), [])]
     for number, each in enumerate(model.answers):
         row = Prediction(**each.model_dump(exclude={"grades"}), scores=scores(each), errors=errors(each))
+        row.labels = {name: labels for name in with_classes if (labels := each.grades[name].labels)}
         if base is not None:
             before = base.answers[number]
             row.base_answer, row.base_scores, row.base_errors = before.answer, scores(before), errors(before)

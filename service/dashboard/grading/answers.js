@@ -59,10 +59,9 @@ export function Answers({ job, report, name, rows, size, filters, onChange }) {
   const passMark = usualMark === null ? 1 : (mark ?? usualMark);
   const chosenClass = labels?.classes[expected];
   const ofClass = useMemo(
-    () => (chosenClass ? inClass(rows, name, grader, labels.classes, expected, answered) : rows),
+    () => (chosenClass ? inClass(rows, name, labels.classes, expected, answered) : rows),
     [rows, name, expected, answered],
   );
-  const inMatrix = chosenClass && (labels.confusion[expected][answered] ?? chosenClass.support);
   const found = useMemo(() => byView(withText(ofClass, text), name, passMark), [ofClass, name, text, passMark]);
 
   const isOffered = (view) => view === filters.show || ({ fixed: hasBase, broken: hasBase, failed: found.failed.length }[view] ?? true);
@@ -90,8 +89,6 @@ export function Answers({ job, report, name, rows, size, filters, onChange }) {
         ${answered !== null && html`, answered <strong>${answerLabel(labels.classes, answered)}</strong>`}
       </span>
       <button onClick=${() => onChange({ expected: null, answered: null })}>Show all classes</button>
-      ${inMatrix !== ofClass.length &&
-      html`<span class="muted">The grader counts ${count(inMatrix)} here. This list goes by each answer's whole text.</span>`}
     </div>`}
     ${size > MOST_BYTES && html`<${Notice}>These are from the first ${bytes(MOST_BYTES)}. Download ${PREDICTIONS} for all.<//>`}
     ${shown.length

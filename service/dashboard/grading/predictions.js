@@ -59,18 +59,14 @@ export function withText(rows, text) {
   return wanted ? rows.filter(holds) : rows;
 }
 
-/**
- * The rows that the confusion matrix counts in a row, or with `answered` in one cell. Both are places among `classes`.
- * It finds no label that the grader took from only a part of a text.
- */
-export function inClass(rows, name, { normalize = true, ignore_case: ignoresCase }, classes, expected, answered) {
-  const trimmed = (text) => (normalize ? text.trim().normalize("NFC") : text);
-  const plain = (text) => (ignoresCase ? trimmed(text).toUpperCase().toLowerCase() : trimmed(text));
-  const places = new Map(classes.map(({ label }, place) => [plain(label), place]));
-  const placeOf = (text) => places.get(plain(text ?? "")) ?? classes.length;
-  const answeredIn = (row) => (own(row.scores, name) === 1 ? expected : placeOf(row.answer));
-  const isCounted = (row) => own(row.scores, name) != null && placeOf(row.expected) === expected;
-  return rows.filter((row) => isCounted(row) && (answered === null || answeredIn(row) === answered));
+/** The rows that the confusion matrix counts in a row, or with `answered` in one cell. Both are places among `classes`. */
+export function inClass(rows, name, classes, expected, answered) {
+  const places = new Map(classes.map(({ label }, place) => [label, place]));
+  const placeOf = (label) => places.get(label) ?? classes.length;
+  return rows.filter((row) => {
+    const labels = own(row.labels, name);
+    return labels && placeOf(labels[0]) === expected && (answered === null || placeOf(labels[1]) === answered);
+  });
 }
 
 export function asTable(rows, names, hasBase) {

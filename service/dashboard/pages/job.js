@@ -61,6 +61,7 @@ function Standing({ job, report }) {
   return html`
     ${job.error && html`<${Notice} kind="error" title=${words(job.error.code)}>${job.error.message}<//>`}
     ${job.warnings.map(({ code, message }) => html`<${Notice} kind="warning" title=${words(code)}>${message}<//>`)}
+    ${job.cancel_reason && html`<${Notice}>${job.cancel_reason.message}<//>`}
     ${job.waiting && html`<${Notice} kind="warning" title="Why it waits">${job.waiting.message}<//>`}
     ${job.reduced_resources &&
     html`<${Notice}>It ran out of memory, and now has <a href="${jobLink(job.id)}/spec">other resources</a>.<//>`}

@@ -49,6 +49,7 @@ def prediction(number, classes):
         finish_reason="stop",
         scores={"exact_match": is_right, "2": None if number == 7 else number / 100},
         errors={"2": "It timed out."} if number == 7 else {},
+        labels={"exact_match": (expected, expected if is_right else other)},
         base_answer=expected if was_right else "Sorry",
         base_scores={"exact_match": was_right, "2": 0.3},
     )

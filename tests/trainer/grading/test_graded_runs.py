@@ -208,6 +208,14 @@ def test_prompts_alone_can_be_evaluated_and_a_grader_s_failures_are_counted(tune
     assert [each.code for each in run.summary.warnings] == [WarningCode.GRADING]
 
 
+def test_a_table_of_prompts_is_evaluated_unless_the_spec_maps_answers_that_it_lacks(tuned, tmp_path):
+    (table := tmp_path / "a.csv").write_text("prompt\nHi\nHello\n")
+    model, evaluation = tuned.output / runs.MODEL, {"graders": [{"type": "regex", "pattern": "^"}]}
+    assert evaluation_of(model, table, tmp_path / "1", evaluation=evaluation).summary.scores["regex"].count == 2
+    mistyped = evaluation_of(model, table, tmp_path / "2", evaluation=evaluation, data={"columns": {"response": "tem"}})
+    assert "tem" in mistyped.failure.message
+
+
 def test_an_evaluation_names_its_own_keys_and_leaves_a_run_s_folder_alone(tuned, tmp_path, out):
     model, summary = tuned.output / runs.MODEL, (tuned.output / runs.SUMMARY).read_bytes()
     assert "data.eval has no rows" in evaluation_of(model, write_jsonl(tmp_path / "a.jsonl", []), out).failure.message

@@ -75,6 +75,14 @@ def _as_evaluation(message: str) -> str:
     return message.replace("data.train", "data.eval")
 
 
+def _may_be_prompts(spec: EvaluateSpec, error: RunError, reports: list[DataReport]) -> bool:
+    """Many graders need no expected answer. So where no row has one, and the spec maps none, prompts will do."""
+    data = spec.as_training().data
+    maps_answers = any(each.columns and each.columns.response for each in data.settings_of(data.train))
+    has_none = error.code in (ErrorCode.DATA_INVALID, ErrorCode.NO_TARGETS) and not (reports and reports[-1].examples)
+    return bool(spec.named_graders) and has_none and not maps_answers
+
+
 @limiter.doing(Activity.MODEL)
 def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> PreparedEvaluation:
     asked, reports = request.spec_as(EvaluateSpec), list[DataReport]()
@@ -115,9 +123,8 @@ def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> Prepar
     with limiter.doing(Activity.DATA):
         try:
             data, has_answers = prepare(), True
-        except RunError:
-            # Many graders need no expected answer, so rows that have none are taken as prompts.
-            if not (asked.named_graders and reports and not reports[-1].examples):
+        except RunError as error:
+            if not _may_be_prompts(asked, error, reports):
                 raise
             data, has_answers = prepare(as_prompts=True), False
         finally:

@@ -28,9 +28,9 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=lambda model: model.model_dump(mode="json")))
 
 
-def print_list(items: Iterable[Item], print_table: Callable[[list[Item]], None], as_json: bool, limit: int = 0) -> None:
+def print_list(items: Iterable[Item], as_table: Callable[[list[Item]], None], as_json: bool, limit: int = 0) -> None:
     found = list(islice(items, limit + 1 if limit else None))
-    (print_json if as_json else print_table)(found[: limit or None])
+    (print_json if as_json else as_table)(found[: limit or None])
     if 0 < limit < len(found):
         click.echo(f"These are the newest {limit}. --limit 0 shows all.", err=True)
 
@@ -46,7 +46,7 @@ def describe_progress(activity: str, progress: Progress) -> str:
     """`activity` is a phase, or the status of a job that is not at work."""
     parts = [activity if progress.phase_fraction is None else f"{activity} {progress.phase_fraction:.0%}"]
     if progress.loss is not None:
-        parts.append(f"step {_steps(progress)}  loss {progress.loss:.4f}")
+        parts.append(f"step {steps_done(progress)}  loss {progress.loss:.4f}")
     if progress.eval_loss is not None:
         parts.append(f"eval loss {progress.eval_loss:.4f}")
     if activity == "training" and progress.tokens_per_second is not None:
@@ -70,7 +70,7 @@ def describe_job(job: Job) -> str:
         "error": job.error and f"{job.error.message} [{job.error.code}]",
         "warnings": "\n".join(f"{each.message} [{each.code}]" for each in job.warnings),
         "model": _model(job),
-        "created": _when(job.created_at),
+        "created": when(job.created_at),
         "ran for": seconds and f"{duration(seconds)} ({job.gpu_seconds:,.0f} GPU-seconds)",
         "attempt": job.attempt > 1 and job.attempt,
         "workers": ", ".join(job.workers),
@@ -97,28 +97,26 @@ def describe_scores(summary: Summary) -> str:
 
 def print_jobs(jobs: list[Job]) -> None:
     def row(job: Job) -> tuple[str | None, ...]:
-        figures = _steps(job.progress), _loss(job.progress.loss), _held_out_loss(job), _first_score(job)
-        return job.id, _short(job.name), job.status, *figures, job.project, _when(job.created_at)
+        figures = steps_done(job.progress), _loss(job.progress.loss), _held_out_loss(job), _first_score(job)
+        return job.id, short(job.name), job.status, *figures, job.project, when(job.created_at)
 
     headings = ["Job", "Name", "Status", "Steps", "Training loss", "Held-out loss", "Score", "Project", "Created"]
-    _print_table(headings, map(row, jobs))
+    print_table(headings, map(row, jobs))
 
 
 def print_files(files: list[StoredFile]) -> None:
     from rich.filesize import decimal
 
-    rows = (
-        (each.id, _short(each.filename), decimal(each.bytes), each.project, _when(each.created_at)) for each in files
-    )
-    _print_table(["File", "Name", "Size", "Project", "Created"], rows)
+    rows = ((each.id, short(each.filename), decimal(each.bytes), each.project, when(each.created_at)) for each in files)
+    print_table(["File", "Name", "Size", "Project", "Created"], rows)
 
 
 def print_keys(keys: list[ApiKey]) -> None:
     def kind(key: ApiKey) -> str:
         return "revoked" if key.revoked else "admin" if key.admin else "project"
 
-    rows = ((key.id, _short(key.name), key.project, kind(key), _when(key.created_at)) for key in keys)
-    _print_table(["Key", "Name", "Project", "Access", "Created"], rows)
+    rows = ((key.id, short(key.name), key.project, kind(key), when(key.created_at)) for key in keys)
+    print_table(["Key", "Name", "Project", "Access", "Created"], rows)
 
 
 def print_projects(projects: list[Project]) -> None:
@@ -130,7 +128,7 @@ def print_projects(projects: list[Project]) -> None:
         return project.name, *gpus, stored, queued
 
     headings = ["Project", "GPUs in use", "GPU quota", "Highest priority", "GPU-seconds", "GiB stored", "Queued"]
-    _print_table(headings, map(row, projects))
+    print_table(headings, map(row, projects))
 
 
 def print_workers(workers: list[Worker]) -> None:
@@ -140,13 +138,13 @@ def print_workers(workers: list[Worker]) -> None:
         jobs = " ".join(worker.jobs) or ("of another project" if worker.busy else "")
         return worker.name, worker.pool, hardware, free, jobs
 
-    _print_table(["Worker", "Pool", "Hardware", "Free", "Jobs"], map(row, workers))
+    print_table(["Worker", "Pool", "Hardware", "Free", "Jobs"], map(row, workers))
     for worker in workers:
         if worker.set_aside:
             click.echo(printable(f"{worker.name}: {worker.set_aside.message}"))
 
 
-def _print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:
+def print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:
     """A row is one line however narrow the terminal is, so that `grep` finds it and its id can be copied."""
     from rich.cells import cell_len
 
@@ -177,7 +175,7 @@ def _first_score(job: Job) -> str:
     return next((f"{score.model:.3f} {name}" for name, score in scores if score.model is not None), "")
 
 
-def _steps(progress: Progress) -> str:
+def steps_done(progress: Progress) -> str:
     return "" if progress.total_steps is None else f"{progress.step}/{progress.total_steps}"
 
 
@@ -195,9 +193,9 @@ def _held_out_loss(job: Job) -> str:
     return _loss(scores.eval_loss) + ("" if step == job.summary.steps else f" (step {step})")
 
 
-def _short(name: str | None) -> str | None:
+def short(name: str | None) -> str | None:
     return f"{name[: _WIDEST_NAME - 3]}..." if name and len(name) > _WIDEST_NAME else name
 
 
-def _when(time: datetime) -> str:
+def when(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M}"

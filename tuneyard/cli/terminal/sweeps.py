@@ -8,7 +8,7 @@ import click
 
 from tuneyard.core.text import printable
 
-from .display import _print_table, _short, _steps, _when
+from .display import print_table, short, steps_done, when
 
 if TYPE_CHECKING:
     from tuneyard.client import Sweep, SweepSummary
@@ -20,10 +20,10 @@ def describe_counts(sweep: SweepSummary) -> str:
 
 def print_sweeps(sweeps: list[SweepSummary]) -> None:
     rows = (
-        (each.id, _short(each.name), each.status, describe_counts(each), each.project, _when(each.created_at))
+        (each.id, short(each.name), each.status, describe_counts(each), each.project, when(each.created_at))
         for each in sweeps
     )
-    _print_table(["Sweep", "Name", "Status", "Members", "Project", "Created"], rows)
+    print_table(["Sweep", "Name", "Status", "Members", "Project", "Created"], rows)
 
 
 def print_sweep(sweep: Sweep) -> None:
@@ -38,11 +38,11 @@ def print_sweep(sweep: Sweep) -> None:
             interval = "{:.4f} to {:.4f}".format(*entry.interval) if entry.interval else ""
             figures = [f"{entry.value:.4f}", interval, "within the noise" if entry.within_noise else ""]
         values = [value_text(job.values[key]) for key in sweep.varied]
-        row = [entry and entry.rank, job.id, *values, job.status, _steps(job.progress)]
+        row = [entry and entry.rank, job.id, *values, job.status, steps_done(job.progress)]
         rows.append(row + figures if sweep.metric else row)
     click.echo(printable(f"{sweep.id} {sweep.name or ''}".strip() + f"  {sweep.status}: {describe_counts(sweep)}"))
     headings = ["Rank", "Job", *sweep.varied, "Status", "Steps"]
-    _print_table(headings + ([sweep.metric.name, "95% interval", "Gap to the best"] if sweep.metric else []), rows)
+    print_table(headings + ([sweep.metric.name, "95% interval", "Gap to the best"] if sweep.metric else []), rows)
     for job in members:
         if job.message:
             click.echo(printable(f"{job.id}: {job.message}"))

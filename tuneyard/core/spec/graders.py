@@ -263,7 +263,7 @@ def columns_read(graders: Mapping[str, Grader]) -> list[str]:
         if isinstance(grader, _Comparison):
             templates += [grader.input, grader.reference]
         elif isinstance(grader, Judge):
-            templates += [message.content for message in grader.messages]
+            templates += [message["content"] for message in grader.messages]
     lookups = (part for template in templates for part in parse_template(template) if isinstance(part, Lookup))
     return sorted({str(each.steps[0]) for each in lookups if each.root == "item" and each.steps})
 
