@@ -24,6 +24,7 @@ _GUIDES = {
     "OrpoLoss": "[Learning from preferences](preferences.md)",
     "KtoLoss": "[Learning from preferences](preferences.md)",
     "DistillLoss": "[Distillation](compression.md#distillation)",
+    "GrpoLoss": "[Learning from rewards](rewards.md)",
     "Lora": "[LoRA](methods.md#lora)",
     "Quantize": "[Quantization](compression.md#quantization)",
     "Calibration": "[Calibration](compression.md#calibration)",

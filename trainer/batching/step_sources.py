@@ -10,6 +10,7 @@ from .steps import StepPlan
 
 class StepSource(Protocol):
     # Whether a step may be asked for in another thread, before the one ahead of it has updated the weights.
+    # If not, it may use the model, which is in evaluation mode meanwhile.
     can_prefetch: bool
 
     def batch(self, step: int) -> Batch:

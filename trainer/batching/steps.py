@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import GrpoLoss, Spec
 
 Indices = NDArray[np.int64]
 
@@ -21,14 +21,16 @@ class StepPlan:
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
         training = spec.training
         self.batch_size = int(training.batch_size)
-        self.steps_per_epoch = math.ceil(len(group_starts) / self.batch_size)
+        self._repeats = spec.loss.updates if isinstance(spec.loss, GrpoLoss) else 1  # Steps on each batch.
+        self._batches = math.ceil(len(group_starts) / self.batch_size)
+        self.steps_per_epoch = self._batches * self._repeats
         # Rounded first, so that 1.1 epochs of 10 steps are 11 steps and not 12.
         by_epochs = max(1, math.ceil(round(float(training.epochs) * self.steps_per_epoch, 6)))
         self.total_steps = by_epochs if training.max_steps is None else training.max_steps
 
     def examples(self, step: int) -> Indices:
         """The examples of a step, counted from 1. An epoch's short batch is a step like any other."""
-        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        epoch, position = divmod((step - 1) // self._repeats, self._batches)
         order, batch_order = self._epoch(epoch)
         size = self.batch_size
         start = batch_order[position] * size
@@ -40,7 +42,7 @@ class StepPlan:
         random = np.random.RandomState([self._spec.training.seed, epoch])
         count = len(self.group_lengths)
         order = random.permutation(count) if self._spec.data.shuffle else np.arange(count)
-        batch_order = np.arange(self.steps_per_epoch)
+        batch_order = np.arange(self._batches)
         if self._spec.batching == "sort":
             order = order[np.argsort(self.group_lengths[order], kind="stable")]
             random.shuffle(batch_order[: count // self.batch_size])

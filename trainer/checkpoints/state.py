@@ -47,7 +47,7 @@ class TrainingState(BaseModel):
             return
         loss, best = shortfall(scores, spec), self.best_eval
         # Graded scores often tie.
-        if best is None or (loss, scores.eval_objective) < (shortfall(best, spec), best.eval_objective):
+        if best is None or (loss, scores.eval_objective or 0) < (shortfall(best, spec), best.eval_objective or 0):
             self.best_eval = scores
         if self.loss_to_beat is None or loss < self.loss_to_beat:
             self.loss_to_beat = loss - (early_stopping.min_delta if early_stopping else 0)

@@ -1,6 +1,6 @@
 """Tokenized examples in an Arrow file: written a batch at a time, read through a memory map."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -134,7 +134,13 @@ class Examples:
     @classmethod
     def of(cls, examples: Sequence[Tokens]) -> Self:
         """In memory, each a group of its own."""
-        return cls(pa.Table.from_batches([_record_batch(examples, list(map(_metadata, examples)))]))
+        return cls.of_groups([each] for each in examples)
+
+    @classmethod
+    def of_groups(cls, groups: Iterable[Sequence[Tokens]]) -> Self:
+        """In memory."""
+        rows = [(each, _metadata(each, continues=place > 0)) for group in groups for place, each in enumerate(group)]
+        return cls(pa.Table.from_batches([_record_batch(*zip(*rows, strict=True))]))
 
     def __len__(self) -> int:
         return len(self._rows)

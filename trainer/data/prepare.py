@@ -11,7 +11,7 @@ from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.launch.metering import Activity
 from tuneyard.core.runs import JobWarning
 from tuneyard.core.settings import CacheSettings, PreparationLimits
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import GrpoLoss, Spec
 
 from ..runtime.hashing import text_hash
 from ..runtime.limits import limiter
@@ -56,6 +56,9 @@ class PreparedData:
     """The added tokens that the chat template inserts."""
     questions: Questions | None = None
     """Those to grade, unless the spec wants none or the data has no prompts."""
+    train_questions: Questions | None = None
+    """For a loss that samples its answers: one for each training example."""
+    has_answers: bool = True
     file_names: list[str] = field(default_factory=list)
 
     @property
@@ -88,6 +91,8 @@ def prepare_data(
     has no template, it gets the default one. `grades` is the set that the questions come from, and `as_prompts` takes
     rows without their answers.
     """
+    samples_answers = isinstance(spec.loss, GrpoLoss)
+    as_prompts |= samples_answers
     with_answers = PreferenceEncoder if spec.loss.feedback else RowEncoder
     encoder = (PromptEncoder if as_prompts else with_answers)(spec, text_encoder(tokenizer), context, vocab_size)
     if (spec.evaluation.stride or 0) > (window := encoder.part_length):
@@ -168,7 +173,7 @@ def prepare_data(
     questions, graded = None, train if grades == "train" else held_out
     origin: Split = "train" if spec.data.eval is None else "eval"
     shapes = (report.eval if origin == "eval" and report.eval else report).shapes
-    if graded is not None and spec.evaluation.graders and (as_prompts or shapes.keys() - {"text"}):
+    if graded is not None and (spec.evaluation.graders or samples_answers) and (as_prompts or shapes.keys() - {"text"}):
         questions = questions_of(graded, origin, spec.evaluation.max_graded)
     return PreparedData(
         train=train,
@@ -182,6 +187,8 @@ def prepare_data(
         end_token_ids=tuple(manifest.end_token_ids),
         template_token_ids=tuple(manifest.template_token_ids),
         questions=questions,
+        train_questions=questions_of(train, "train", None) if samples_answers else None,
+        has_answers=not as_prompts,
         file_names=[file.name for file in sources.files],
     )
 

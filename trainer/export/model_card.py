@@ -113,7 +113,7 @@ class ModelCard:
             if each is not None
         ]
         graded = ["Its answers to held-out examples, with 95% intervals:", "\n".join(score_table(self.graded))]
-        return [opening, *(graded if self.graded else []), "\n".join(table)]
+        return [opening, *(graded if self.graded else []), *(["\n".join(table)] if shown else [])]
 
     def _compression(self, size: Size) -> list[str]:
         if self.assessment is None:

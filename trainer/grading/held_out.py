@@ -9,7 +9,7 @@ from tuneyard.core import runs
 from tuneyard.core.endpoints import Endpoint
 from tuneyard.core.errors import ErrorCode, RunError, Work
 from tuneyard.core.runs import Scores, WarningCode
-from tuneyard.core.spec.rewards import REWARD
+from tuneyard.core.spec.methods import REWARD
 from tuneyard.grading.panel import Panel
 from tuneyard.grading.samples import Sample, total_reward
 from tuneyard.grading.summarising import GradedAnswer, GradedSet
@@ -75,7 +75,9 @@ class Examiner:
             max_answer_tokens=exam.max_answer_tokens,
             answers=rows,
         )
-        for name in set(exam.needed) - graded.means.keys():
+        for name in [
+            name for name in (*exam.needed, *[REWARD] * bool(exam.reward_weights)) if name not in graded.means
+        ]:
             message = f"The grader {name} failed on every answer. {graded.grades(name)[0].error}"
             raise RunError(ErrorCode.GRADER_FAILED, message)
         if answerer.ranks.is_main:

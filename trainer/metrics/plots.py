@@ -35,6 +35,11 @@ _PREFERENCE_PLOTS = {
         {"preference_accuracy": "training", "eval_preference_accuracy": "evaluation"},
     ),
 }
+_REWARD_PLOTS = {
+    "answer_length": ("Tokens in an answer", {"answer_length": "training"}),
+    "entropy": ("Entropy of the sampled tokens", {"entropy": "training"}),
+    "no_signal": ("Share of groups with no signal", {"no_signal_share": "training"}),
+}
 _COLOURS = {"training": "#2a6fb0", "training cross-entropy": "#3f9b6d", "evaluation": "#d9701a"}
 
 
@@ -71,8 +76,15 @@ def draw_plots(output: Path) -> None:
     if len(rows) < 2:
         return
     (output / runs.PLOTS).mkdir(exist_ok=True)
-    has_preferences = any("preference_accuracy" in row for row in rows)
-    for name, (title, legends) in (_PLOTS | (_PREFERENCE_PLOTS if has_preferences else {})).items():
+    plots = _PLOTS | (_PREFERENCE_PLOTS if any("preference_accuracy" in row for row in rows) else {})
+    if scores := [name for row in rows for name in row if name.startswith(runs.SCORE_PREFIX)]:
+        plots |= {"score": (f"Held-out {scores[0].removeprefix(runs.SCORE_PREFIX)}", {scores[0]: "evaluation"})}
+    if any("no_signal_share" in row for row in rows):
+        plots |= _REWARD_PLOTS | {
+            "reward": ("Reward", {"reward": "training"} | dict.fromkeys(scores[:1], "evaluation"))
+        }
+        plots = {name: plot for name, plot in plots.items() if name not in ("score", "accuracy")}
+    for name, (title, legends) in plots.items():
         image = io.BytesIO()
         build_figure(title, legends, rows).savefig(image, format="png", dpi=110)
         write_atomically(output / runs.PLOTS / f"{name}.png", image.getvalue())
@@ -92,7 +104,7 @@ def build_figure(title: str, legends: dict[str, str], rows: list[Row]) -> Figure
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if len(legends) == 1:
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.set_ylim(min(0, axes.dataLim.y0 * 1.05), axes.get_ylim()[1] * 1.05)
     else:
         axes.legend(frameon=False)
     return figure

@@ -42,7 +42,8 @@ class Records:
             rows = [
                 row
                 for row in read_rows(self.output / name)
-                if row["step"] <= (state.step if row.get("kind") == "train" or name == runs.ROLLOUTS else state.evaluated_step)
+                if row["step"]
+                <= (state.step if row.get("kind") == "train" or name == runs.ROLLOUTS else state.evaluated_step)
             ]
             if name == runs.METRICS or (self.output / name).exists():
                 write_atomically(self.output / name, "".join(map(_encode, rows)))

@@ -9,8 +9,11 @@ from ..batching.micro_batch import MicroBatch
 from ..batching.step_sources import PlannedSteps, StepSource
 from ..batching.weights import Rule
 from ..building.model import Recipe
+from ..grading.answering import Answerer
+from ..metrics.records import Records
 from ..preparation.prepared import PreparedRun
 from ..runtime.ranks import Ranks
+from ..runtime.reporting import Reporter
 from ..runtime.result_store import ResultStore
 from .extra_model import ExtraModel
 from .head import CROSS_ENTROPY, ENTROPY, STATISTICS
@@ -28,6 +31,10 @@ class Setup:
     ranks: Ranks
     result_store: ResultStore  # Kept across resumes.
     progress: Callable[[float], None]
+    answerer: Answerer  # The model in training, to sample from.
+    records: Records
+    reporter: Reporter
+    stop_if_asked: Callable[[], None]  # On this rank alone, for work that passes a stop on to the others.
 
 
 @dataclass

@@ -90,7 +90,7 @@ class SequenceHead:
             return value, statistics, figures
         gradients = _Gradients(hidden, weight, bias)
         with torch.no_grad():
-            ends = batch.bundle_ends if gradients.of_layer else [len(hidden)]
+            ends = loss.term_ends(batch) if gradients.of_layer else [len(hidden)]
             value, statistics, figures = self._differentiate(read, partial(loss, batch=batch), ends, gradients)
         inputs, found = (hidden, weight, bias), (gradients.hidden, gradients.weight, gradients.bias)
         return with_gradients(value, inputs, found), statistics, figures

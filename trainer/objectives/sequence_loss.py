@@ -15,10 +15,14 @@ class SequenceLoss:
     def __init__(self, temperature: float = 1.0) -> None:
         self.temperature = temperature  # It divides the logits.
 
+    def term_ends(self, batch: MicroBatch) -> list[int]:
+        """How many targets there are up to the end of each of its terms. The head's chunks end where these do."""
+        return batch.bundle_ends
+
     def __call__(self, log_probabilities: Tensor, batch: MicroBatch) -> tuple[Tensor, Figures]:
         """The micro-batch's share of the loss, from a value for each target. An idle rank's dummy never comes here.
 
-        No bundle's term may depend on another bundle. The head relies on that, and asks before it has all the values.
+        No term may depend on another's targets. The head relies on that, and asks before it has all the values.
         """
         return 0 * log_probabilities.sum(), {}
 

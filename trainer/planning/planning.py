@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from tuneyard.core.spec import Resources
+from tuneyard.core.spec import GrpoLoss, Resources
 
 from ..batching.bundles import repeated_share
 from ..batching.loader import Loader
@@ -45,9 +45,14 @@ def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None 
     """With `resources`, as it would be on their ranks and nodes."""
     spec, groups = run.spec, np.sort(run.plan.group_lengths)
     resources, longest = resources or spec.resources, int(run.data.train.lengths.max())
+    if isinstance(spec.loss, GrpoLoss):  # Each prompt becomes a group of whole answers.
+        longest = run.longest
+        groups = np.minimum(groups + spec.loss.max_new_tokens, longest) * spec.loss.group_size
     longest_step = int(groups[-run.plan.batch_size :].sum())
     has_pairs, is_padded = spec.loss.feedback == "pairs", spec.batching == "pad"
-    has_chats_to_share = len(groups) < len(run.data.train) and not is_padded and not has_pairs
+    has_chats_to_share = (
+        bool(groups[-1] > longest or len(groups) < len(run.data.train)) and not is_padded and not has_pairs
+    )
     return Workload(
         size,
         resources.ranks,
@@ -67,7 +72,8 @@ def should_share_prefixes(run: PreparedRun, plan: Execution) -> bool:
     wanted = run.spec.resources
     if wanted.share_prefixes != "auto":
         return wanted.share_prefixes
-    if run.spec.loss.feedback == "pairs" or repeated_share(run.data.train, plan.micro_batch_tokens) >= _WORTH_SHARING:
+    compares_answers = run.spec.loss.feedback == "pairs" or isinstance(run.spec.loss, GrpoLoss)
+    if compares_answers or repeated_share(run.data.train, plan.micro_batch_tokens) >= _WORTH_SHARING:
         return True
     loader = Loader(0, wanted.ranks, plan.micro_batch_tokens, packed=True, multiple=1, shares_prefixes=True)
     steps = range(1, min(run.plan.steps_per_epoch, _SAMPLED_STEPS) + 1)

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from tuneyard.core.endpoints import Endpoint
 from tuneyard.core.hardware import Machine, host_memory_mib
 from tuneyard.core.runs import JobWarning
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import GrpoLoss, Spec
 
 from ..batching.steps import StepPlan
 from ..building.model import Recipe
@@ -45,6 +45,8 @@ class PreparedRun:
     @property
     def longest(self) -> int:
         longest = max(int(each.lengths.max()) for each in (self.data.train, self.data.eval) if each is not None)
+        if isinstance(self.spec.loss, GrpoLoss):
+            return min(longest + self.spec.loss.max_new_tokens, self.data.report.max_length)
         # KTO also scores one row's prompt with another's answer.
         return min(2 * longest, self.data.report.max_length) if self.spec.loss.feedback == "labels" else longest
 

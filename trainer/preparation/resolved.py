@@ -13,7 +13,7 @@ from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import write_atomically
 from tuneyard.core.jobs.migrations import FIRST_MAX_LENGTH, from_format_1
-from tuneyard.core.spec import PreferenceLoss, Spec
+from tuneyard.core.spec import GrpoLoss, PreferenceLoss, Spec
 
 from ..modeling.source import ModelSource
 
@@ -124,7 +124,7 @@ def resolve_defaults(spec: Spec, *, contexts: dict[str, int | None], precision: 
 
 
 def _usual_learning_rate(spec: Spec) -> float:
-    if isinstance(spec.loss, PreferenceLoss):
+    if isinstance(spec.loss, PreferenceLoss | GrpoLoss):
         return round(spec.loss.own_learning_rate * (10 if spec.adapter else 1), 12)
     methods = (spec.adapter, spec.compression, spec.loss)
     published = filter(None, (getattr(method, "published_learning_rate", None) for method in methods))

@@ -19,5 +19,10 @@ class StopSignal:
     def __exit__(self, *_: object) -> None:
         signal.signal(signal.SIGTERM, self._previous)
 
+    def raise_if_received(self) -> None:
+        """Only for work that then passes the stop on to the other ranks."""
+        if self.received:
+            raise StopRequested
+
     def _receive(self, *_: object) -> None:
         self.received = True

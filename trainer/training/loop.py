@@ -56,6 +56,16 @@ def is_finished(run: PreparedRun, state: TrainingState) -> bool:
     return _is_last_step(run, state) and not _owes_evaluation(run, state)
 
 
+def _log_evaluation(scores: Scores) -> None:
+    if scores.eval_loss is not None:
+        log.info(
+            "evaluation at step %d  loss %.4f  perplexity %.3f  token accuracy %.4f",
+            *(scores.step, scores.eval_loss, scores.eval_perplexity, scores.eval_accuracy),
+        )
+    if scores.eval_preference_accuracy is not None:
+        log.info("preference loss %.4f  accuracy %.4f", scores.eval_objective, scores.eval_preference_accuracy)
+
+
 class StepResult(NamedTuple):
     sums: Sums
     grad_norm: float
@@ -80,11 +90,11 @@ class Loop:
     reporter: Reporter
     state: TrainingState
     started: float  # The monotonic time at which the run would have begun, had it never stopped.
-    _stop: StopSignal = field(default_factory=StopSignal)
+    stop: StopSignal
     _saved_at: float = field(default_factory=time.monotonic)
 
     def train(self) -> None:
-        with self._stop, self.plotter, self.profiler, self.checkpoints, ThreadPoolExecutor(1) as prefetcher:
+        with self.stop, self.plotter, self.profiler, self.checkpoints, ThreadPoolExecutor(1) as prefetcher:
             try:
                 upcoming = self._upcoming(self.state.step + 1, prefetcher)
                 # Before training, or after a stop that cut an evaluation short.
@@ -115,7 +125,13 @@ class Loop:
         def load() -> Step:
             return self.loader.step(number, self.source.batch(number), self.objective.weighting)
 
-        return prefetcher.submit(load).result if self.source.can_prefetch else load
+        def load_with_model() -> Step:
+            self.engine.module.eval()
+            step = load()
+            self.engine.module.train()
+            return step
+
+        return prefetcher.submit(load).result if self.source.can_prefetch else load_with_model
 
     def _optimize(self, step: Step) -> StepResult:
         training, ranks = self.run.spec.training, self.engine.ranks
@@ -165,13 +181,17 @@ class Loop:
         if self.engine.module.router_coefficient:
             row["router_loss"] = sums.router_loss
         self.records.append(runs.METRICS, row)
-        self.reporter.advance(
-            Phase.TRAINING, step=step.number, loss=sums.loss, tokens_per_second=speed, seconds_left=left
-        )
+        figures = {"loss": sums.loss, "reward": row.get("reward"), "tokens_per_second": speed, "seconds_left": left}
+        self.reporter.advance(Phase.TRAINING, step=step.number, **figures)
         log.info(
-            "step %d/%d  loss %.4f  grad norm %.3f  learning rate %.2e  %.0f tokens/s  MFU %.0f%%  %s left",
-            *(step.number, self.run.plan.total_steps, sums.loss, update.grad_norm, update.learning_rate, speed),
-            *(100 * readings["mfu"], timedelta(seconds=round(left))),
+            "step %d/%d  loss %.4f%s  grad norm %.3f  learning rate %.2e  %.0f tokens/s  MFU %.0f%%  %s left",
+            *(
+                step.number,
+                self.run.plan.total_steps,
+                sums.loss,
+                f"  reward {row['reward']:.4f}" if "reward" in row else "",
+            ),
+            *(update.grad_norm, update.learning_rate, speed, 100 * readings["mfu"], timedelta(seconds=round(left))),
         )
 
     def _is_due(self, every_steps: int | None) -> bool:
@@ -180,7 +200,7 @@ class Loop:
 
     def _stop_if_asked(self) -> None:
         # Signals, like clocks, differ between ranks, so the ranks vote.
-        if self.engine.ranks.any(self._stop.received):
+        if self.engine.ranks.any(self.stop.received):
             raise StopRequested
 
     def _evaluate_if_due(self) -> bool:
@@ -190,7 +210,7 @@ class Loop:
         return is_due
 
     def _evaluate(self) -> None:
-        def before_micro_batch(fraction: float) -> None:
+        def between(fraction: float) -> None:
             self._stop_if_asked()
             self.reporter.advance(Phase.EVALUATING, phase_fraction=fraction)
 
@@ -200,7 +220,9 @@ class Loop:
         with as_exported(self.engine.module.model):
             if (held_out := self.run.data.eval) is not None:
                 forward, ranks, spec = self.engine.forward, self.engine.ranks, self.run.spec
-                scores = evaluate(forward, self.objective, ranks, self.loader, held_out, spec, step, before_micro_batch)
+                scores = Scores(step=step)
+                if self.run.data.has_answers:
+                    scores = evaluate(forward, self.objective, ranks, self.loader, held_out, spec, step, between)
                 if self.examiner is not None and self._needs_grades(scores):
                     scores = with_grades(scores, self.examiner.grade(self.answerer, step, self._while_grading))
             samples = list(self.sampler.samples(step, self._stop_if_asked))
@@ -211,14 +233,10 @@ class Loop:
             self.records.append(runs.SAMPLES, sample)
         if scores is not None:
             self.state.record_evaluation(scores, self.run.spec)
-            self.records.append(runs.METRICS, {"kind": "eval", **scores.model_dump(), "time": time.time()})
+            row = {"kind": "eval", **scores.model_dump(exclude_none=True), "time": time.time()}
+            self.records.append(runs.METRICS, row)
             self.reporter.advance(Phase.EVALUATING, eval_loss=scores.eval_loss)
-            log.info(
-                "evaluation at step %d  loss %.4f  perplexity %.3f  token accuracy %.4f",
-                *(step, scores.eval_loss, scores.eval_perplexity, scores.eval_accuracy),
-            )
-            if scores.eval_preference_accuracy is not None:
-                log.info("preference loss %.4f  accuracy %.4f", scores.eval_objective, scores.eval_preference_accuracy)
+            _log_evaluation(scores)
         self.state.evaluated_step = step
 
     def _needs_grades(self, scores: Scores) -> bool:
@@ -232,8 +250,7 @@ class Loop:
 
     def _while_grading(self, fraction: float) -> None:
         """Not collective."""
-        if self._stop.received:
-            raise StopRequested
+        self.stop.raise_if_received()
         self.reporter.advance(Phase.EVALUATING, phase_fraction=fraction)
 
     def _save_if_due(self) -> None:

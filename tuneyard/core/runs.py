@@ -208,6 +208,11 @@ class Progress(BaseModel):
     epochs: float | None = Field(default=None, description="Likewise.")
     loss: float | None = None
     eval_loss: float | None = None
+    reward: float | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="With GRPO, the mean of the last step's answers.",
+    )
     tokens_per_second: float | None = None
     seconds_left: float | None = Field(default=None, description="Until the last step, at the recent pace.")
     phase_fraction: float | None = Field(default=None, description="How far a phase other than training has got, 0-1.")
@@ -220,11 +225,12 @@ class Scores(BaseModel):
     __pydantic_extra__: dict[str, float] = Field(init=False)
 
     step: int
-    eval_loss: float
-    eval_objective: float
-    eval_perplexity: float
-    eval_accuracy: float
-    eval_entropy: float
+    # These are null where the held-out data is prompts alone.
+    eval_loss: float | None = None
+    eval_objective: float | None = None
+    eval_perplexity: float | None = None
+    eval_accuracy: float | None = None
+    eval_entropy: float | None = None
     eval_strided_perplexity: float | None = Field(default=None, exclude_if=lambda value: value is None)
     eval_tempered_loss: float | None = Field(default=None, exclude_if=lambda value: value is None)
     eval_margin: float | None = Field(default=None, exclude_if=lambda value: value is None)

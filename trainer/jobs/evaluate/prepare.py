@@ -48,7 +48,6 @@ class PreparedEvaluation:
     source: ModelSource
     tokenizer: PreTrainedTokenizerBase
     data: PreparedData
-    has_answers: bool  # Without them there is no loss.
     exam: Exam | None
 
 
@@ -122,11 +121,11 @@ def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> Prepar
     )
     with limiter.doing(Activity.DATA):
         try:
-            data, has_answers = prepare(), True
+            data = prepare()
         except RunError as error:
             if not _may_be_prompts(asked, error, reports):
                 raise
-            data, has_answers = prepare(as_prompts=True), False
+            data = prepare(as_prompts=True)
         finally:
             if writes and reports:
                 write_atomically(request.output / runs.DATA_REPORT, reports[-1].model_dump_json(indent=2))
@@ -144,4 +143,4 @@ def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> Prepar
         write_atomically(path, resolved.model_dump_json(indent=2))
     if exam is not None:  # The scores are all that this job is for.
         exam = replace(exam, needed=[each.label for each in exam.graders], is_asked_for=True)
-    return PreparedEvaluation(spec, source, tokenizer, data, has_answers, exam)
+    return PreparedEvaluation(spec, source, tokenizer, data, exam)

@@ -52,7 +52,7 @@ def score(request: RunRequest, scratch: Path, reporter: Reporter) -> Summary:
         reporter.advance(Phase.EVALUATING, phase_fraction=fraction)
 
     scores, graded, own_attention = None, None, model.config._attn_implementation
-    if run.has_answers:
+    if run.data.has_answers:
         with doing(Work.EVALUATION):
             scores = evaluate_model(model, run.data.train, run.spec, ranks, progress)
         log.info("loss %.4f  perplexity %.3f", scores.eval_loss, scores.eval_perplexity)

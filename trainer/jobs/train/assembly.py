@@ -142,7 +142,8 @@ def _assemble(
     loader = loader_for(path, execution.micro_batch_tokens, ranks, keeps_groups=objective.compares_groups)
     placed = {name: _place_extra(name, extra[name], extra_paths[name], execution, ranks) for name in extra}
     progress = partial(precomputation.progress, Phase.CALIBRATING)
-    objective.start(Setup(run, placed, loader, ranks, precomputation.notes, progress))
+    outlets = precomputation.records, precomputation.reporter, precomputation.stop.raise_if_received
+    objective.start(Setup(run, placed, loader, ranks, precomputation.notes, progress, answerer, *outlets))
     module = TrainingModule(
         model, path, objective.loss, execution.head_chunk, compiled=execution.compile, guide=objective.guide
     )

@@ -41,6 +41,8 @@ def check_run(
     print_data(console, run.data)
     if run.spec.data.from_teacher is not None:
         console.print("\nThese are prompts. The teacher's continuation will take the place of each one's last token.")
+    elif not run.data.has_answers:
+        console.print("\nThese are prompts. The model's own answers will take the place of each one's last token.")
     for note in (*run.notes, *([run.exam.describe()] if run.exam else [])):
         console.print(f"\n{note}")
     plan, training, unit = run.plan, run.spec.training, " pairs" * (run.spec.loss.feedback == "pairs")

@@ -5,7 +5,7 @@ Its results go under `groundwork/` piece by piece, so that a resumed run does on
 
 import gc
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from ...export.writing import load_model, weights_folder
 from ...generation.teacher_data import TeacherData
 from ...grading.answering import Answerer
 from ...grading.held_out import ORIGINAL, Examiner, with_grades
+from ...metrics.records import Records
 from ...modeling.adapter import linear_layers
 from ...planning.planning import evaluation_capacity
 from ...planning.remedies import fewer_tokens
@@ -34,6 +35,7 @@ from ...runtime.failures import doing
 from ...runtime.ranks import Ranks
 from ...runtime.reporting import Reporter
 from ...runtime.result_store import ResultStore
+from ...runtime.stopping import StopSignal
 from ...training.evaluation import evaluate_model
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ class Precomputation:
     cache: Path
     ranks: Ranks
     reporter: Reporter
+    records: Records
+    stop: StopSignal = field(default_factory=StopSignal)  # It takes effect once the loop has entered it.
 
     @property
     def notes(self) -> ResultStore:

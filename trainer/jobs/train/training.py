@@ -64,10 +64,10 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
     eval_loss = state.last_eval.eval_loss if state.last_eval else None
     reporter.advance(Phase.LOADING, step=state.step, loss=state.last_loss, eval_loss=eval_loss)
 
-    precomputation = Precomputation(recipe, output, request.cache.folder, ranks, reporter)
+    precomputation = Precomputation(recipe, output, request.cache.folder, ranks, reporter, records)
     run = precomputation.complete(run)
     if not is_finished(run, state):
-        _train(run, precomputation, checkpoint, state, records, started, request.writers)
+        _train(run, precomputation, checkpoint, state, started, request.writers)
     elif ranks.is_main:
         draw_plots(output)  # The attempt that took the last step may have died before it drew them.
 
@@ -114,14 +114,13 @@ def _train(
     precomputation: Precomputation,
     checkpoint: Checkpoint | None,
     state: TrainingState,
-    records: Records,
     started: float,
     writers: int,
 ) -> None:
     """Take `state` to the run's last step."""
     output, ranks, reporter = precomputation.output, precomputation.ranks, precomputation.reporter
     reporter.advance(Phase.LOADING)
-    parts, recipe = assemble(run, checkpoint, precomputation), precomputation.recipe
+    parts, recipe, records = assemble(run, checkpoint, precomputation), precomputation.recipe, precomputation.records
     Loop(
         run=run,
         objective=parts.objective,
@@ -139,5 +138,6 @@ def _train(
         reporter=reporter,
         state=state,
         started=started,
+        stop=precomputation.stop,
     ).train()
     parts.engine.close()

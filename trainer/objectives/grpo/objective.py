@@ -27,6 +27,8 @@ from .steps import SampledSteps
 
 
 class Grpo(Objective):
+    has_dropout: ClassVar = False
+
     def __init__(self, options: GrpoLoss) -> None:
         super().__init__(TokenLoss(cross_entropy), "token")
         self._options = options

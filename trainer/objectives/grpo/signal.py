@@ -33,7 +33,9 @@ class SignalWatch:
         self.has_had_signal |= bool(has_signal(rewards_of(groups)).any())
         if self.has_had_signal:
             return
-        cause = f"In {step:,} steps, no prompt's answers have differed in reward, so nothing was learned. {_why(groups)}"
+        cause = (
+            f"In {step:,} steps, no prompt's answers have differed in reward, so nothing was learned. {_why(groups)}"
+        )
         if step >= self.options.signal_patience:
             raise RunError(ErrorCode.NO_SIGNAL, cause)
         if is_last and self.is_main:
@@ -51,7 +53,7 @@ def _why(groups: Sequence[Group]) -> str:
     if all(len({tuple(each.tokens) for each in group.rollouts}) == 1 for group in groups):
         return f"{earned} A prompt's answers are identical: raise loss.temperature, or give harder prompts."
     if low > 0:
-        return f"{earned} If that is the most, the model can do the task already: give harder prompts or a stricter grader."
+        return f"{earned} If that is the most, the task is too easy: give harder prompts or a stricter grader."
     return (
         f"{earned} Check the grader against rollouts.jsonl. If the task is too hard, start from a supervised job, add "
         "easier prompts or a reward for a partly right answer, or raise loss.group_size."

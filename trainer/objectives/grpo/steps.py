@@ -12,7 +12,7 @@ from tuneyard.core.spec import GrpoLoss
 from tuneyard.reading.records import IGNORE_INDEX, Tokens
 
 from ...batching.loader import Batch, Loader
-from ...data.examples import in_memory
+from ...data.examples import Examples
 from ...runtime.result_store import ResultStore
 from ..objective import Setup
 from .advantages import Values, advantages, has_signal, token_weights
@@ -109,7 +109,11 @@ class SampledSteps:
         place = int(has_signal(rewards).argmax())
         answers = [
             each.model_dump(include={"answer", "scores", "error", "reward"})
-            | {"advantage": advantage, "tokens": len(each.tokens), "finish_reason": "length" if each.is_cut_off else "stop"}
+            | {
+                "advantage": advantage,
+                "tokens": len(each.tokens),
+                "finish_reason": "length" if each.is_cut_off else "stop",
+            }
             for each, advantage in zip(groups[place].rollouts, advantages(rewards, self.options)[place], strict=True)
         ]
         row = {"step": step, **groups[place].model_dump(include={"prompt", "expected"}), "answers": answers}
@@ -122,8 +126,11 @@ class SampledSteps:
         values, weights = advantages(rewards_of(groups), self.options), token_weights(lengths, is_cut_off, self.options)
         is_needed = (weights > 0) & ((values != 0) | (self.options.beta > 0))
         is_needed[0, 0] |= not is_needed.any()  # The optimizer steps all the same.
-        examples = in_memory(
-            [_example(self.sampler.prompt(group.example), group.rollouts[number].tokens) for number in np.flatnonzero(row)]
+        examples = Examples.of_groups(
+            [
+                _example(self.sampler.prompt(group.example), group.rollouts[number].tokens)
+                for number in np.flatnonzero(row)
+            ]
             for group, row in zip(groups, is_needed, strict=True)
         )
         self.advantages = values[is_needed]

@@ -47,6 +47,8 @@ def describe_progress(activity: str, progress: Progress) -> str:
     parts = [activity if progress.phase_fraction is None else f"{activity} {progress.phase_fraction:.0%}"]
     if progress.loss is not None:
         parts.append(f"step {steps_done(progress)}  loss {progress.loss:.4f}")
+    if progress.reward is not None:
+        parts.append(f"reward {progress.reward:.4f}")
     if progress.eval_loss is not None:
         parts.append(f"eval loss {progress.eval_loss:.4f}")
     if activity == "training" and progress.tokens_per_second is not None:
@@ -167,7 +169,7 @@ def _exported(job: Job) -> str:
     assert job.summary is not None
     step = "" if job.spec.get("kind") == "evaluate" else f"step {job.summary.exported_step}"
     scores = job.summary.exported_eval
-    return (step + (f"  eval loss {scores.eval_loss:.4f}" if scores else "")).strip()
+    return (step + (f"  eval loss {scores.eval_loss:.4f}" if scores and scores.eval_loss is not None else "")).strip()
 
 
 def _first_score(job: Job) -> str:

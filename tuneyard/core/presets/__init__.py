@@ -14,6 +14,7 @@ NAMES = (
     "simpo",
     "orpo",
     "kto",
+    "grpo",
     "distill",
     "quantize",
     "basis-sharing",

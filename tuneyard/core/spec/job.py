@@ -8,7 +8,7 @@ from .base import BaseSpec, Stage
 from .compression import Calibration, Compression, Quantize
 from .data import BLOCK_LENGTH, Data, HubDataset, listed
 from .graders import AUTO_GRADERS, Grader
-from .methods import CrossEntropyLoss, Lora, Loss, PreferenceLoss
+from .methods import REWARD, CrossEntropyLoss, GrpoLoss, Lora, Loss, PreferenceLoss
 from .model import ModelOptions
 from .training import Checkpointing, Evaluation, Metric, Profile, Training
 from .types import refuse
@@ -116,21 +116,47 @@ class Spec(BaseSpec):
                 "compares with values that are computed once, while fp8 rounds each micro-batch in its own way",
             ),
         }
-        for key, (conflicts_with_it, reason) in conflicts.items():
-            if conflicts_with_it:
-                refuse(f'cannot be combined with the loss "{self.loss.type}", which {reason}; remove it', key=key)
+        self._refuse_conflicts(conflicts)
         if self.loss.feedback == "labels" and self.training.batch_size == 1:
             reason = "takes its baseline from one row's prompt with another's answer"
             refuse(f'should be at least 2 with the loss "kto", which {reason}', key="training.batch_size")
         return self
 
     @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        if not isinstance(self.loss, GrpoLoss):
+            return self
+        conflicts = {
+            "data.train_on": (self.data.train_on == "all", "trains only on the answers that it samples"),
+            "data.text_mode": (self.data.text_mode == "blocks", "takes each row as a prompt"),
+            "data.from_teacher": (self.data.from_teacher is not None, "samples its own answers"),
+            "evaluation.stride": (self.evaluation.stride is not None, "takes each row as a prompt"),
+            "adapter.dropout": (bool(self.adapter and self.adapter.dropout), "must train the model that has sampled"),
+            "compression": (self.compression is not None, "has no answers to measure it on, as a second job would"),
+        }
+        self._refuse_conflicts(conflicts)
+        rewards = {each.label: each.model_copy(update={"weight": 1}) for each in self.loss.rewards}
+        for key, grader in self.evaluation.named_graders.items():
+            if rewards.get(grader.label) not in (None, grader.model_copy(update={"weight": 1})):
+                refuse("is also the name of another grader in loss.rewards; choose another", key=f"{key}.name")
+        return self
+
+    def _refuse_conflicts(self, conflicts: dict[str, tuple[bool, str]]) -> None:
+        for key, (conflicts_with_it, reason) in conflicts.items():
+            if conflicts_with_it:
+                refuse(f'cannot be combined with the loss "{self.loss.type}", which {reason}; remove it', key=key)
+
+    @model_validator(mode="after")
     def _check_metric(self) -> Self:
         graders, losses = self.evaluation.graders, get_args(Metric)
-        for key, grader in self.evaluation.named_graders.items():
-            if grader.label in ("auto", "score", *losses):
+        is_summed = isinstance(self.loss, GrpoLoss) and list(self.loss.weights.values()) != [1]
+        for key, grader in self.named_graders.items():
+            if grader.label in ("auto", "score", *losses) or (is_summed and grader.label == REWARD):
                 refuse("is a word that evaluation.metric has a meaning for; choose another", key=f"{key}.name")
         scores = AUTO_GRADERS if graders == "auto" else [each.label for each in graders]
+        if isinstance(self.loss, GrpoLoss):  # Its held-out prompts have no loss.
+            scores = list(dict.fromkeys([self.loss.score, *(each.label for each in self.named_graders.values())]))
+            losses = () if self.data.has_eval else ("eval_loss",)
         known = ("auto", *losses, *(["score", *scores] if scores else []))
         if self.evaluation.metric not in known:
             refuse(f"should be one of {', '.join(known)}", key="evaluation.metric")
@@ -157,6 +183,8 @@ class Spec(BaseSpec):
     @property
     def metric(self) -> str:
         """The held-out figure that the run is judged by."""
+        if self.evaluation.metric in ("auto", "score") and isinstance(self.loss, GrpoLoss) and self.data.has_eval:
+            return self.loss.score
         return self.loss.metric if self.evaluation.metric == "auto" else self.evaluation.metric
 
     @property
@@ -169,7 +197,8 @@ class Spec(BaseSpec):
 
     @property
     def named_graders(self) -> dict[str, Grader]:
-        return self.evaluation.named_graders
+        rewards = self.loss.rewards if isinstance(self.loss, GrpoLoss) else []
+        return {f"loss.rewards.{number}": each for number, each in enumerate(rewards)} | self.evaluation.named_graders
 
     @property
     def teacher_options(self) -> ModelOptions | None:

@@ -22,11 +22,11 @@ class Training(Section):
     max_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
     """The number of optimizer steps, which overrides `epochs`. 0 prepares, evaluates and exports without training."""
     batch_size: Annotated[Auto | Count, one_of('"auto" or a whole number above 0')] = "auto"
-    """The global batch size: examples, or pairs, per optimizer step, over all GPUs. `auto` depends on the size of
-    the data, from 1 for a few dozen examples to 32 for thousands."""
+    """The global batch size: examples, pairs or prompts per optimizer step, over all GPUs. `auto` depends on the
+    size of the data, from 1 for a few dozen examples to 32 for thousands."""
     learning_rate: Annotated[Auto | Annotated[float, Field(gt=0)], one_of('"auto" or a number above 0')] = "auto"
-    """The peak learning rate. `auto` is 1e-6 for DPO and KTO, 6e-7 for SimPO and 5e-6 for ORPO, or ten times that
-    with LoRA. For other losses it is the first that applies: 1e-4 with LoRA, 2e-6 with Basis Sharing, 8e-6 with
+    """The peak learning rate. `auto` is 1e-6 for DPO, KTO and GRPO, 6e-7 for SimPO and 5e-6 for ORPO, or ten times
+    that with LoRA. For other losses it is the first that applies: 1e-4 with LoRA, 2e-6 with Basis Sharing, 8e-6 with
     quantization or distillation, otherwise 2e-5. With Lion it is a fifth of that."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate schedule after warm-up. A decay would reach 0 one step past the last, so no step uses 0."""
@@ -129,6 +129,7 @@ class Evaluation(Grading):
     metric: Annotated[Literal[Auto, Metric, "score"] | GraderName, one_of("a metric or a grader's name")] = "auto"
     """The metric for the best checkpoint and early stopping: a loss, a grader's name, or `score` for the first grader.
     With a grader, every evaluation is graded. `auto` is `eval_loss` for cross-entropy, `eval_tempered_loss` for GEM,
-    `eval_objective` for distillation and preferences, which also have `eval_preference_accuracy`."""
+    `eval_objective` for distillation and preferences, which also have `eval_preference_accuracy`. For GRPO it is the
+    held-out reward."""
     early_stopping: EarlyStopping | None = None
     """End the run once `metric` has stopped improving."""
