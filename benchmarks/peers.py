@@ -33,6 +33,7 @@ class Stopwatch(TrainerCallback):
     def __init__(self, output: Path) -> None:
         self.path = output / "metrics.jsonl"
         self.tokens = 0
+        self.others: dict[str, float] = {}  # Further figures of the step in hand.
 
     def count(self, _model: Any, _arguments: Any, inputs: dict[str, Any]) -> None:
         """As a hook before the model's forward pass. The count stays on the device until the step ends."""
@@ -44,7 +45,7 @@ class Stopwatch(TrainerCallback):
             torch.cuda.synchronize()
         row = {"kind": "train", "tokens": int(self.tokens), "peak_memory_bytes": peak_memory_bytes(arguments.device)}
         with self.path.open("a") as file:
-            file.write(json.dumps(row | {"time": time.time()}) + "\n")
+            file.write(json.dumps(row | self.others | {"time": time.time()}) + "\n")
         self.tokens = 0
 
 

@@ -25,8 +25,8 @@ CUDA_MAJOR = 13
 WHEELS = (
     *("absl-py", "annotated-types", "bitsandbytes", "compressed-tensors", "datasets", "dill", "et-xmlfile", "hjson"),
     *("liger-kernel", "loguru", "multiprocess", "openpyxl", "peft", "protobuf", "pydantic", "pydantic-core"),
-    *("pydantic-settings", "python-dotenv", "tenacity", "tensorboard", "torchao", "trl", "typing-extensions"),
-    *("typing-inspection", "webencodings"),
+    *("pydantic-settings", "python-dotenv", "rapidfuzz", "tenacity", "tensorboard", "torchao", "trl"),
+    *("typing-extensions", "typing-inspection", "webencodings"),
 )
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")

@@ -1,4 +1,4 @@
-"""The reference for GRPO runs: each token drawn from a whole forward pass, and one answer at a time. No trainer code."""
+"""The reference for GRPO runs: a whole forward pass for each token, and one answer at a time. No trainer code."""
 
 import copy
 import re
