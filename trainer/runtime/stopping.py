@@ -2,6 +2,8 @@
 
 import signal
 
+from tuneyard.core.launch.watchdog import note_work
+
 
 class StopRequested(Exception):  # noqa: N818 - a stop is not an error
     """Raised on all ranks at the same point."""
@@ -20,7 +22,8 @@ class StopSignal:
         signal.signal(signal.SIGTERM, self._previous)
 
     def raise_if_received(self) -> None:
-        """Only for work that then passes the stop on to the other ranks."""
+        """It also shows that the rank is at work. Only for work that then passes the stop on to the other ranks."""
+        note_work()
         if self.received:
             raise StopRequested
 

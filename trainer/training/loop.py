@@ -183,15 +183,11 @@ class Loop:
         self.records.append(runs.METRICS, row)
         figures = {"loss": sums.loss, "reward": row.get("reward"), "tokens_per_second": speed, "seconds_left": left}
         self.reporter.advance(Phase.TRAINING, step=step.number, **figures)
+        judged = f"loss {sums.loss:.4f}" + (f"  reward {row['reward']:.4f}" if "reward" in row else "")
         log.info(
-            "step %d/%d  loss %.4f%s  grad norm %.3f  learning rate %.2e  %.0f tokens/s  MFU %.0f%%  %s left",
-            *(
-                step.number,
-                self.run.plan.total_steps,
-                sums.loss,
-                f"  reward {row['reward']:.4f}" if "reward" in row else "",
-            ),
-            *(update.grad_norm, update.learning_rate, speed, 100 * readings["mfu"], timedelta(seconds=round(left))),
+            "step %d/%d  %s  grad norm %.3f  learning rate %.2e  %.0f tokens/s  MFU %.0f%%  %s left",
+            *(step.number, self.run.plan.total_steps, judged, update.grad_norm, update.learning_rate, speed),
+            *(100 * readings["mfu"], timedelta(seconds=round(left))),
         )
 
     def _is_due(self, every_steps: int | None) -> bool:
