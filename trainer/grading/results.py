@@ -22,6 +22,8 @@ def write_results(
 ) -> dict[str, GraderScore]:
     if model is None:
         return {}
+    if base is not None and base.questions != model.questions:  # An upgrade in mid-run may choose others.
+        base = None
     report = summarising.report(model, base)
     with replacing(output / runs.PREDICTIONS) as file:
         file.writelines(f"{row.model_dump_json()}\n".encode() for row in summarising.predictions(model, base))

@@ -41,6 +41,10 @@ class GradedSet(BaseModel):
         return [each.grades[name] for each in self.answers]
 
     @property
+    def questions(self) -> list[tuple[int, str]]:
+        return [(each.line, each.prompt) for each in self.answers]
+
+    @property
     def means(self) -> dict[str, float]:
         """Without a grader that failed on every answer."""
         return {name: fmean(scores) for name in self.types if (scores := _scores(self.grades(name)))}

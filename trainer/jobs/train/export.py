@@ -37,6 +37,9 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
 
     base_grades = read_graded(output, ORIGINAL if handover.recipe.compression else 0)
     graded = write_results(read_graded(output, handover.step), base_grades, output, reporter)
+    if scores is not None and scores.graded and not graded:
+        message = f"The graded answers of step {handover.step} were lost. A job of the kind evaluate gives them again."
+        reporter.warn(WarningCode.GRADING, message)
 
     recipe, checkpoint = _on_this_machine(handover.recipe, request), handover.checkpoint(output)
     load = partial(load_model, recipe, checkpoint, calibration_store(output), request.cache.folder)

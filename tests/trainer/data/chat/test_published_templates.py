@@ -6,6 +6,7 @@ generation, and nothing that a user or a tool said is a target.
 
 import json
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -20,6 +21,7 @@ from transformers.utils import chat_template_utils
 from tests.trainer.data.samples import assistant, user
 from tuneyard.core.spec import Spec
 from tuneyard.reading.records import IGNORE_INDEX, BrokenRowError, Chat
+from tuneyard.trainer.data.chat.answers import AnswerFormat
 from tuneyard.trainer.data.chat.encoder import ChatEncoder
 from tuneyard.trainer.data.chat.templates import FIXED_DATE
 from tuneyard.trainer.data.text_encoder import text_encoder
@@ -182,3 +184,13 @@ def test_each_answer_follows_its_prompt_and_ends_with_a_stop(path, byte_pairs, t
             assert lost <= ({"Looking"} if "left_out_by_template" in reasons else set()), (name, answer)
             turn = prompt.rpartition("GIVEN")[2] + answer
             assert turn.count("<think>") <= min(turn.count("</think>"), 1), (name, turn)
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_written_answer_is_read_back_without_its_reasoning_and_markers(path, byte_pairs, tmp_path):
+    tokenizer, _ = tokenizer_for(path, byte_pairs, tmp_path)
+    encoder = ChatEncoder(Spec.model_validate({"model": "a", "data": {"train": "a"}}), text_encoder(tokenizer))
+    read = AnswerFormat.of(encoder.turns).read
+    assert read(encoder.last_answer(Chat(CHATS["one turn"], [False, True]))) == ("", "Hello there")
+    with suppress(BrokenRowError):  # Its prompt turns thinking off.
+        assert read(encoder.last_answer(Chat(CHATS["reasoning"][:2], [False, True]))) == ("Pondering", "Hello there")
