@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.imagined_gpu import imagined_gpu
-from tuneyard.core.spec import CrossEntropyLoss, DistillLoss, GemLoss, Lora
+from tuneyard.core.spec import CrossEntropyLoss, DistillLoss, DpoLoss, GemLoss, Lora
 from tuneyard.trainer.batching.micro_batch import collate, collate_shared
 from tuneyard.trainer.building.four_bit import pack_base
 from tuneyard.trainer.building.fp8 import use_fp8
@@ -22,12 +22,15 @@ from tuneyard.trainer.building.model import BuiltModel
 from tuneyard.trainer.compression import compression_method
 from tuneyard.trainer.data.examples import Example
 from tuneyard.trainer.forward import attention, kernels
+from tuneyard.trainer.forward.compiling import compile_blocks
 from tuneyard.trainer.forward.path import ForwardPath
 from tuneyard.trainer.modeling.adapter import add_lora, linear_layers
 from tuneyard.trainer.modeling.structure import LogitTransform
 from tuneyard.trainer.objectives import build_objective
 from tuneyard.trainer.objectives.head import ChunkedHead
 from tuneyard.trainer.objectives.module import TrainingModule
+from tuneyard.trainer.objectives.preferences.pairs import PairLoss
+from tuneyard.trainer.objectives.sequence_head import SequenceHead
 from tuneyard.trainer.objectives.totals import Totals
 from tuneyard.trainer.runtime.ranks import Ranks
 
@@ -119,4 +122,21 @@ def test_inductor_takes_one_graph_for_the_head_and_never_widens_its_logits(graph
             hidden, weights = weight.new_empty(count, WIDTH), weight.new_empty(count, dtype=torch.float64)
             teacher = weight.new_empty(count, VOCABULARY).__getitem__ if loss.type == "distill" else None
             head(hidden, weight, None, weights.long(), weights, True, teacher)[0].backward()
+    assert (graphs(), logits_made(sources)) == (1, ["bfloat16"])
+
+
+@pytest.mark.full
+def test_a_pairs_head_never_waits_for_the_device_or_widens_its_logits(graphs):
+    weight = torch.empty(VOCABULARY, WIDTH, dtype=torch.bfloat16, device=META, requires_grad=True)
+    with imagined_gpu() as sources:
+        compile_blocks([])  # For its settings, which every compiled run has.
+        head = SequenceHead(LogitTransform(), 4096, compiled=True)
+        for lengths in ([2000, 1000], [3, 2], [9000, 700, 40, 50]):
+            batch = collate([Example(*[np.arange(length)] * 2) for length in lengths], [0] * len(lengths), packed=True)
+            batch = replace(
+                batch, **{name: each.to(META) for name, each in vars(batch).items() if torch.is_tensor(each)}
+            )
+            columns = torch.empty(len(lengths), dtype=torch.float64, device=META)
+            loss = PairLoss(DpoLoss(sft_weight=1), columns.long(), columns)
+            head(weight.new_empty(len(batch.targets), WIDTH), weight, None, loss, batch, False)[0].backward()
     assert (graphs(), logits_made(sources)) == (1, ["bfloat16"])

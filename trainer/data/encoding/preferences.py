@@ -37,7 +37,7 @@ class PreferenceEncoder(RowEncoder):
         else:
             outcome.shape, end_ids = "chat", self.chats.stop_ids
             examples = [self._of_chat(each, outcome.notes) for each in sides if isinstance(each, Chat)]
-        if len(examples) == 2 and np.array_equal(*(each.labels for each in examples)):
+        if len(examples) == 2 and np.array_equal(examples[0].labels, examples[1].labels):
             identical()
         self._finish(outcome, examples, end_ids)
 

@@ -74,11 +74,18 @@ def assemble(run: PreparedRun, checkpoint: Checkpoint | None, precomputation: Pr
         if checkpoint is None:
             return parts
         # What was stored has been lost, and the checkpoint's weights are no longer those that it came from.
-        parts.engine.close()
+        _discard(parts.engine)
         del parts
         release_memory()
         torch.cuda.empty_cache()
     return _assemble(run, objective, checkpoint, precomputation)
+
+
+def _discard(engine: Engine) -> None:
+    engine.close()
+    for parameter in engine.module.parameters():  # DeepSpeed's bf16 optimizer leaves them in cycles that outlive it.
+        vars(parameter).clear()
+        parameter.data = parameter.new_empty(0)
 
 
 def _score_starting_model(parts: Assembly, precomputation: Precomputation) -> None:

@@ -17,6 +17,8 @@ from ..scorer import Scorer
 from ..token_loss import TokenLoss, cross_entropy
 from .reference import Answers, Reference, held_out_pieces, training_pieces
 
+_TIE = 1e-7  # Sums of the same values in another order differ by less.
+
 
 class Preferences(Objective):
     has_dropout: ClassVar[bool] = False  # Its noise in a sum of log-probabilities is larger than most margins.
@@ -57,4 +59,4 @@ class Preferences(Objective):
 
 def wins(margins: Tensor) -> Tensor:
     """A tie counts half, so a model that has learned nothing scores 0.5."""
-    return (margins.sign() + 1) / 2
+    return (margins.sign() * (margins.abs() > _TIE) + 1) / 2

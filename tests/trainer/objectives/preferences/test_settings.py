@@ -94,4 +94,4 @@ def test_without_dropout_a_model_in_training_computes_as_in_evaluation(family, n
     expected = model.eval()(ids).logits
     assert not model.train()(ids).logits.equal(expected)
     remove_dropout(model)
-    assert model(ids).logits.equal(expected)
+    assert model.train()(ids).logits.equal(expected)
