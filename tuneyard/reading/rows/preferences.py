@@ -71,6 +71,8 @@ class PairShapes(_PreferenceShapes):
             prompt = self._question(fields, notes)
         elif not is_whole and (columns.filled(fields, "messages") or "messages" in columns.chosen):
             prompt = _before_answer(self._messages(fields), answers[0])
+        elif not is_whole and columns.has(fields, "prompt"):  # It is null or empty, which must not go unsaid.
+            prompt = self._question(fields, notes)
         elif all(isinstance(each, str) for each in sides):
             return Pair(Text(sides[0]), Text(sides[1]))
         if is_whole:  # They repeat it.

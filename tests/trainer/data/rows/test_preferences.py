@@ -134,10 +134,12 @@ def test_the_report_counts_what_is_dropped_and_nothing_is_cut(bench, limit):
         WHOLE | {"prompt": "Other"},
         {"chosen": transcript("Hi", "a", ASK, GOOD), "rejected": transcript("Hi", "b", ASK, BAD)},
         {"chosen": "yes", "rejected": "no"},
+        PAIR | {"rejected": " "},
     ]
     report = bench.rows(rows, spec=DPO, max_dropped_fraction=1, **limit).report
     assert report.preferences == {"pairs": 3, "identical": 1, "too_long": 1, "different_prompts": 4, "chosen_longer": 2}
-    assert reasons(report.dropped_rows) == {"identical": [4], "too_long": [5], "different_prompts": [6, 7, 8, 9]}
+    dropped = {"identical": [4], "too_long": [5], "different_prompts": [6, 7, 8, 9], "empty": [10]}
+    assert reasons(report.dropped_rows) == dropped
     assert report.truncated == 0
     assert "3 pairs, in 67% of which the chosen answer is the longer" in report.summary_lines()
     assert [(each.line, each.answer) for each in report.previews[:2]] == [(1, "chosen"), (1, "rejected")]
@@ -207,13 +209,10 @@ def test_data_of_another_kind_is_refused_with_the_loss_that_fits(bench, loss, ro
         (DPO, {"q": ASK, "chosen": "the fox", "rejected": "the hen"}, '{"prompt": "q"}'),
         (DPO, PAIR | {"passage": "P"}, '{"input": "passage"}'),
         (DPO, PAIR | {"label": 0}, "'label', which is not read"),
-        (DPO, PAIR | {"rejected": " "}, None),
+        (DPO, PAIR | {"prompt": None}, "the prompt is null"),
         (KTO, pair() | {"label": "good"}, "true or false"),
         (KTO, {"text": ASK, "label": 1}, "no prompt and response"),
     ],
 )
 def test_a_faulty_row_is_explained(bench, spec, row, expected):
-    if expected is None:
-        assert reasons(bench.rows([PAIR, row], spec=spec).report.dropped_rows) == {"empty": [2]}
-    else:
-        assert expected in bench.error([row], spec=spec)
+    assert expected in bench.error([row], spec=spec)

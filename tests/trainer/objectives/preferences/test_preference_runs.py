@@ -15,7 +15,7 @@ from peft import PeftModel
 from tests.support.grids import full
 from tests.support.plain_loop import assert_same_weights, load_plain
 from tests.support.plain_preferences import PlainPreferences, plain_preference_run, rows_for
-from tests.support.rows import merged, write_jsonl
+from tests.support.rows import merged, read_jsonl, write_jsonl
 from tests.support.training import signal_when, tiny_spec, train
 from tests.trainer.building.test_low_precision import rounded_base
 from tests.trainer.compression.twins import INT3, SHARED
@@ -220,3 +220,11 @@ def test_the_reference_is_the_model_as_it_trains(job, out, changes):
         original = PlainPreferences(load_plain(spec["model"]), spec["loss"])
         chosen = torch.cat([original.scored(original.model, row["prompt"], row["chosen"]) for row in held_out])
         assert run.json(runs.COMPRESSION_REPORT)["original"]["eval_loss"] == pytest.approx(-chosen.mean().item())
+
+
+@pytest.mark.full
+def test_held_out_answers_are_graded_against_the_chosen_ones(job, out):
+    spec, _, held_out = job({"type": "simpo"}, evaluation={"graders": [{"type": "exact_match"}]})
+    run = train(spec, out)
+    assert [row["expected"] for row in read_jsonl(out / runs.PREDICTIONS)] == [row["chosen"] for row in held_out]
+    assert run.summary.scores["exact_match"].count == len(held_out)
