@@ -41,6 +41,10 @@ class GradedSet(BaseModel):
         return [each.grades[name] for each in self.answers]
 
     @property
+    def questions(self) -> list[tuple[int, str]]:
+        return [(each.line, each.prompt) for each in self.answers]
+
+    @property
     def means(self) -> dict[str, float]:
         """Without a grader that failed on every answer."""
         return {name: fmean(scores) for name in self.types if (scores := _scores(self.grades(name)))}
@@ -57,8 +61,10 @@ def predictions(model: GradedSet, base: GradedSet | None) -> Iterator[Prediction
     def errors(of: GradedAnswer) -> dict[str, str]:
         return {name: grade.error for name, grade in of.grades.items() if grade.error}
 
+    with_classes = [name for name in model.types if _labels(model.grades(name), [])]
     for number, each in enumerate(model.answers):
         row = Prediction(**each.model_dump(exclude={"grades"}), scores=scores(each), errors=errors(each))
+        row.labels = {name: labels for name in with_classes if (labels := each.grades[name].labels)}
         if base is not None:
             before = base.answers[number]
             row.base_answer, row.base_scores, row.base_errors = before.answer, scores(before), errors(before)
