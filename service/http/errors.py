@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
@@ -76,7 +77,10 @@ def _problem(error: dict[str, Any]) -> Problem:
     if error["type"] == "json_invalid":
         return Problem(field="", message=f"not valid JSON: {error['ctx']['error']}")
     message = "is not supported; remove it" if error["type"] == "extra_forbidden" else error["msg"]
-    return Problem(field=".".join(map(str, error["loc"][1:])), message=message)
+    # A union's tags are no keys, and a check of a whole section can name one of its keys.
+    path = [str(part) for part in error["loc"][1:] if not re.fullmatch(r"<\w+>", str(part))]
+    key = error.get("ctx", {}).get("key")
+    return Problem(field=".".join([*path, key] if key else path), message=message)
 
 
 def _passing_on(status: int, code: str | None = None) -> ExceptionHandler:

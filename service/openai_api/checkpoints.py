@@ -57,6 +57,6 @@ def _checkpoint(job: JobRecord, step: int, metrics: BinaryIO) -> OpenAICheckpoin
         fine_tuning_job_id=job.id,
         fine_tuned_model_checkpoint=f"job:{job.id}@{step}",
         step_number=step,
-        metrics=OpenAIMetrics.of(merged),
+        metrics=OpenAIMetrics.of(merged, job.spec),
         created_at=int(merged["time"]),
     )

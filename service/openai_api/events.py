@@ -79,11 +79,11 @@ def _measurements(job: JobRecord, after: str | None, file: BinaryIO) -> Iterator
     for row in reading.metrics_before(
         file, lambda row: after is not None and _event_id(row["time"], "metrics") >= after
     ):
-        name, loss = ("training", row["loss"]) if row["kind"] == "train" else ("full validation", row["eval_loss"])
+        metrics = OpenAIMetrics.of(row, job.spec)
         yield OpenAIEvent(
             id=_event_id(row["time"], "metrics"),
             type="metrics",
-            message=f"Step {row['step']}/{total}: {name} loss={loss:.4f}",
-            data=OpenAIMetrics.of(row).model_dump() | {"total_steps": total},
+            message=f"Step {row['step']}/{total}: {metrics.describe()}",
+            data=metrics.model_dump() | {"total_steps": total},
             created_at=int(row["time"]),
         )

@@ -2,7 +2,7 @@
 
 import json
 import time
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends
 from pydantic import BaseModel, Field
@@ -10,11 +10,12 @@ from pydantic import BaseModel, Field
 from tuneyard.core.errors import ErrorCode
 from tuneyard.core.jobs.records import JobRecord, Status
 from tuneyard.core.runs import Phase
-from tuneyard.core.spec import HubDataset, Spec
+from tuneyard.core.spec import GrpoLoss, HubDataset, PreferenceLoss, Spec
 from tuneyard.core.store.job_store import UnknownJobError
 
 from ..backend.context import UsesJob
-from .job_request import UNIT_RATE, rounded
+from .job_request import rounded
+from .methods import SENT_GRADER, UNIT_GROUP, UNIT_RATES, MethodName, method_of, sent_grader
 
 _OF_THE_MODEL = (ErrorCode.MODEL_NOT_FOUND, ErrorCode.MODEL_ACCESS_DENIED, ErrorCode.MODEL_UNSUPPORTED)
 _OF_THE_DATA = (ErrorCode.DATA_NOT_FOUND, ErrorCode.DATA_INVALID, ErrorCode.NO_TARGETS)
@@ -50,19 +51,43 @@ class OpenAIUsedHyperparameters(BaseModel):
 
     @classmethod
     def of(cls, job: JobRecord) -> Self:
-        training = _training_spec(job).training
+        spec = _training_spec(job)
+        training, unit = spec.training, UNIT_RATES[method_of(spec)]
         epochs, rate = job.progress.epochs or training.epochs, training.learning_rate
         is_whole = training.max_steps is None and (epochs == "auto" or epochs % 1 == 0)
         return cls(
             n_epochs=None if not is_whole else epochs if epochs == "auto" else int(epochs),
             batch_size=job.progress.batch_size or training.batch_size,
-            learning_rate_multiplier="auto" if rate == "auto" else rounded(min(rate, 1e300) / UNIT_RATE),
+            learning_rate_multiplier="auto" if rate == "auto" else rounded(min(rate, 1e300) / unit),
         )
 
 
+_Options = Annotated[dict[str, Any] | None, Field(exclude_if=lambda value: value is None)]
+
+
 class OpenAIUsedMethod(BaseModel):
-    type: Literal["supervised"] = "supervised"
-    supervised: dict[Literal["hyperparameters"], OpenAIUsedHyperparameters]
+    """It has the key that its `type` names, unless its rewards are a native spec's, which have no form here."""
+
+    type: MethodName
+    supervised: _Options = None
+    dpo: _Options = None
+    reinforcement: _Options = None
+
+    @classmethod
+    def of(cls, spec: Spec, shared: OpenAIUsedHyperparameters) -> Self:
+        used, loss = shared.model_dump(), spec.loss
+        if isinstance(loss, PreferenceLoss):
+            return cls(type="dpo", dpo={"hyperparameters": used | {"beta": loss.beta}})
+        if not isinstance(loss, GrpoLoss):
+            return cls(type="supervised", supervised={"hyperparameters": used})
+        used |= {
+            "compute_multiplier": loss.group_size / UNIT_GROUP,
+            "eval_interval": spec.evaluation.every_steps or "auto",
+            "eval_samples": spec.evaluation.max_graded if spec.data.has_eval else "auto",
+            "reasoning_effort": "default",
+        }
+        grader = sent_grader(spec)
+        return cls(type="reinforcement", reinforcement={"grader": grader, "hyperparameters": used} if grader else None)
 
 
 class OpenAIJob(BaseModel):
@@ -78,6 +103,7 @@ class OpenAIJob(BaseModel):
     validation_file: str | None
     result_files: list[str] = []
     method: OpenAIUsedMethod
+    loss: str = Field(description="The spec's `loss.type`, of which the method is the nearest of OpenAI's.")
     hyperparameters: OpenAIUsedHyperparameters
     seed: int
     metadata: dict[str, str] | None
@@ -99,7 +125,8 @@ class OpenAIJob(BaseModel):
             user_provided_suffix=job.name,
             training_file=_names(spec.data.train_sources),
             validation_file=_names(spec.data.eval_sources) or None,
-            method=OpenAIUsedMethod(supervised={"hyperparameters": hyperparameters}),
+            method=OpenAIUsedMethod.of(spec, hyperparameters),
+            loss=spec.loss.type,
             hyperparameters=hyperparameters,
             seed=spec.training.seed,
             metadata=text_metadata(spec) or None,
@@ -111,7 +138,8 @@ class OpenAIJob(BaseModel):
 
 
 def text_metadata(spec: Spec) -> dict[str, str]:
-    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in spec.metadata.items()}
+    own = {key: value for key, value in spec.metadata.items() if key != SENT_GRADER or isinstance(value, str)}
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in own.items()}
 
 
 def _status(job: JobRecord) -> str:

@@ -16,6 +16,7 @@ from ..access.limits import allowed_priority
 from ..backend import admission
 from ..backend.context import Backend, UsesBackend, UsesCaller
 from ..http.errors import documented
+from .graders import judges_for
 from .job_request import OpenAIJobRequest
 from .job_view import OpenAIJob, UsesTrainingJob, text_metadata
 from .paging import After, Limit, OpenAIList, unknown_after
@@ -45,7 +46,8 @@ def openai_create_job(
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> OpenAIJob:
     with wanted.naming_parameters():
-        spec = wanted.to_spec(allowed_priority(0, caller.project, backend.directory))
+        judges = judges_for(caller.project, backend.settings.grader_endpoints)
+        spec = wanted.to_spec(allowed_priority(0, caller.project, backend.directory), judges)
         earlier = _made_by_earlier_try(spec, caller.project, backend) if is_retry and not idempotency_key else None
         return OpenAIJob.of(earlier or admission.submit(spec, caller.project, idempotency_key, backend))
 
@@ -81,8 +83,8 @@ def openai_list_jobs(
     }
 
     def is_match(job: JobRecord) -> bool:
-        spec = job.spec
-        return isinstance(spec, Spec) and wanted <= text_metadata(spec).items() and not (metadata and spec.metadata)
+        own = text_metadata(job.spec) if isinstance(job.spec, Spec) else None
+        return own is not None and wanted <= own.items() and not (metadata and own)
 
     below = None if after is None else _sequence_of(after, caller, backend)
     jobs = filter(is_match, backend.store.newest_first(None, below, _JOBS_PER_READ, project=caller.scope))

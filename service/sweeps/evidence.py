@@ -16,6 +16,7 @@ from tuneyard.grading.intervals import Interval, gain_interval
 
 T = TypeVar("T")
 
+_JUDGED = ("pairs", "desirable", "undesirable")
 _MOST_KEPT = 4096
 _MOST_GRADES_KEPT = 4_000_000
 
@@ -37,16 +38,24 @@ class Evidence:
 
     def targets(self, job: JobRecord) -> int | None:
         """How many held-out tokens its losses are means over."""
+        return self._held_out(job, "targets", lambda split: split["supervised_tokens"])
 
+    def judged(self, job: JobRecord) -> int | None:
+        """How many held-out pairs, or labelled rows, its preference accuracy is a share of."""
+        return self._held_out(
+            job, "judged", lambda split: sum(split["preferences"].get(name, 0) for name in _JUDGED) or None
+        )
+
+    def _held_out(self, job: JobRecord, what: str, count: Callable[[Any], int | None]) -> int | None:
         def read() -> int | None:
             if (file := self._outputs.open(job, runs.DATA_REPORT)) is None:
                 return None
             with file.content as content:
                 report = from_json(content.read())
             held_out = report if isinstance(job.spec, EvaluateSpec) else report["eval"]
-            return int(held_out["supervised_tokens"]) if held_out else None
+            return count(held_out) if held_out else None
 
-        return self._once((job.id, job.output), read)
+        return self._once((what, job.id, job.output), read)
 
     def examples(self, job: JobRecord, grader: str) -> int | None:
         """Equal for two jobs that were graded on the same examples."""

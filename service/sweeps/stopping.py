@@ -19,7 +19,7 @@ from tuneyard.core.store.sweep_store import SweepStore, UnknownSweepError
 
 from ..http import reading
 from .evidence import Evidence
-from .ranking import same_targets, shared_loss
+from .ranking import PREFERENCE_ACCURACY, has_rewards, same_pairs, same_targets, shared_figure, shared_reward
 
 
 class Course(NamedTuple):
@@ -83,10 +83,12 @@ class EarlyStopper:
         rows = {job.id: self._evaluations(sweep, job) for job in members if job.attempt and job.progress.total_steps}
         if not (jobs := [job for job in members if rows.get(job.id)]):
             return
-        name = _figure(members, rows[jobs[0].id][-1])
-        if not name.startswith(SCORE_PREFIX) and not same_targets(jobs, self._evidence):
+        if (name := _figure(members, rows[jobs[0].id][-1])) is None:
             return
-        sign = -1 if name.startswith(SCORE_PREFIX) else 1
+        are_comparable = same_pairs if name == PREFERENCE_ACCURACY else same_targets
+        if not name.startswith(SCORE_PREFIX) and not are_comparable(jobs, self._evidence):
+            return
+        sign = -1 if name.startswith(SCORE_PREFIX) or name == PREFERENCE_ACCURACY else 1
         seen = {job.id: job.progress.eval_loss for job in jobs}
         for course, leader, peers in hopeless([_course(job, rows[job.id], name, sign) for job in jobs], rule):
             fraction, figure = course.points[-1]
@@ -116,11 +118,14 @@ class EarlyStopper:
         return list(read.rows.values())
 
 
-def _figure(jobs: Sequence[JobRecord], row: dict[str, Any]) -> str:
-    """The first grader's score, if every evaluation of every member is graded."""
+def _figure(jobs: Sequence[JobRecord], row: dict[str, Any]) -> str | None:
+    """A score, if every evaluation of every member is graded. None if the members have no figure in common."""
     specs = [job.spec for job in jobs if isinstance(job.spec, Spec)]
-    if not all(spec.is_judged_by_grader for spec in specs):
-        return shared_loss(jobs)
+    is_graded = all(spec.is_judged_by_grader for spec in specs)
+    if has_rewards(jobs):
+        return SCORE_PREFIX + reward if is_graded and (reward := shared_reward(jobs)) else None
+    if not is_graded:
+        return shared_figure(jobs)
     named = (SCORE_PREFIX + grader.label for spec in specs for grader in spec.named_graders.values())
     return next(named, None) or next((name for name in row if name.startswith(SCORE_PREFIX)), SCORE_PREFIX)
 

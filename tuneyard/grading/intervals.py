@@ -28,13 +28,18 @@ def _around_mean(values: Sequence[float]) -> Interval | None:
     return fmean(values) - margin, fmean(values) + margin
 
 
+def share_interval(share: float, count: int) -> Interval:
+    """Wilson's, which is not empty when all are right."""
+    weight = _Z**2 / count
+    margin = math.sqrt(weight * max(0, share * (1 - share)) + weight**2 / 4)
+    low, high = ((share + weight / 2 + sign * margin) / (1 + weight) for sign in (-1, 1))
+    return (low if share else 0), (high if share < 1 else 1)
+
+
 def mean_interval(scores: Sequence[float]) -> Interval | None:
-    """Wilson's for scores of 0 or 1, which is not empty when all are right. Otherwise Student's."""
+    """Wilson's for scores of 0 or 1, and otherwise Student's."""
     if scores and set(scores) <= {0, 1}:
-        share, weight = fmean(scores), _Z**2 / len(scores)
-        margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
-        low, high = ((share + weight / 2 + sign * margin) / (1 + weight) for sign in (-1, 1))
-        return (low if share else 0), (high if share < 1 else 1)
+        return share_interval(fmean(scores), len(scores))
     interval = _around_mean(scores)
     is_share = interval is not None and all(0 <= score <= 1 for score in scores)
     return (max(0, interval[0]), min(1, interval[1])) if interval and is_share else interval

@@ -83,7 +83,7 @@ class MemberView(Member):
 
 class Metric(BaseModel):
     name: str = Field(description="A grader's, or a loss such as `eval_loss`.")
-    is_score: bool = Field(description="Whether it is a grader's, so that higher is better.")
+    is_score: bool = Field(description="Whether higher is better: a score, or `eval_preference_accuracy`.")
 
 
 class Ranked(Member):

@@ -13,8 +13,10 @@ from ..records import (
     IGNORED_COLUMN,
     BadFileError,
     Chat,
+    Labelled,
     Message,
     Note,
+    Pair,
     Record,
     Row,
     RunningText,
@@ -24,8 +26,9 @@ from ..records import (
 )
 from ..report import FileReport
 from ..rows.columns import ColumnMap
+from ..rows.preferences import LabelledShapes, PairShapes
 from ..rows.shapes import Shapes
-from .messages import ExamplePart, FilePreview, MissingColumn, PreviewRequest, PreviewRow
+from .messages import ExamplePart, FilePreview, MissingColumn, PreviewOptions, PreviewRequest, PreviewRow
 
 _ROWS_SHOWN = 3
 # Rows of JSON need not all have the same keys.
@@ -35,6 +38,7 @@ _MOST_MESSAGES = 12
 _LONGEST_TEXT = 600
 # Only the model says which token ids are too large.
 _ANY_VOCABULARY = 2**31 - 1
+_SHAPES = {None: Shapes, "pairs": PairShapes, "labels": LabelledShapes}
 
 
 class CutShortError(Exception):
@@ -43,7 +47,7 @@ class CutShortError(Exception):
 
 def preview(request: PreviewRequest) -> FilePreview:
     responses = request.options.responses
-    shown = _preview(request, needs_response=responses != "unused")
+    shown = _preview(request, needs_response=responses in ("required", "optional"))
     if responses == "optional" and not shown.missing and not any(row.example for row in shown.rows):
         return _preview(request, needs_response=False)
     return shown
@@ -52,7 +56,8 @@ def preview(request: PreviewRequest) -> FilePreview:
 def _preview(request: PreviewRequest, *, needs_response: bool) -> FilePreview:
     given = request.options
     graded = columns_read({each.label: each for each in given.graders})
-    shapes = Shapes(given.columns, _ANY_VOCABULARY, system=given.system, needs_response=needs_response, graded=graded)
+    kind = _SHAPES[given.feedback]
+    shapes = kind(given.columns, _ANY_VOCABULARY, system=given.system, needs_response=needs_response, graded=graded)
     blocks = given.text_mode == "blocks"
     unit = given.split_text_by or ("file" if blocks else "paragraph")
     options = ReadOptions(given.format, given.encoding, unit, blocks, shapes.is_header, given.sheet, given.columns)
@@ -66,7 +71,7 @@ def _preview(request: PreviewRequest, *, needs_response: bool) -> FilePreview:
         names = [str(name) for row in rows if isinstance(row.value, dict) for name in row.value]
     names = [name for name in dict.fromkeys(names) if name.strip()]
     columns = names[:_MOST_COLUMNS]
-    shown = [_shown(row, columns, shapes, blocks) for row in rows[:_ROWS_SHOWN]]
+    shown = [_shown(row, columns, shapes, given) for row in rows[:_ROWS_SHOWN]]
     # A mapping can be meant for another source, and then this one's rows are read without it.
     is_troubled = error or any(row.problem or row.notes for row in shown)
     missing = ColumnMap(given.columns).missing(names) if names and is_troubled else []
@@ -105,12 +110,16 @@ def _read(request: PreviewRequest, options: ReadOptions) -> tuple[list[Row], Fil
     return rows, report, None
 
 
-def _shown(row: Row, columns: list[str], shapes: Shapes, prefer_text: bool) -> PreviewRow:
+def _shown(row: Row, columns: list[str], shapes: Shapes, options: PreviewOptions) -> PreviewRow:
     members = row.value if isinstance(row.value, dict) else {}
     shown = PreviewRow(line=row.line, cells=[_text(members.get(name)) for name in columns])
     notes: list[Note] = []
     try:
-        parts = _parts(shapes.read(row.value, notes, prefer_text=prefer_text))
+        record = shapes.read(row.value, notes, prefer_text=options.text_mode == "blocks")
+        if options.responses == "expected" and isinstance(whole := shapes.read_with_any_response(row.value), Chat):
+            parts = _answered(whole, "expected", len(whole.messages) - 1)
+        else:
+            parts = _parts(record)
         shown.example = [ExamplePart(role=_text(role), content=_text(require_unicode(text))) for role, text in parts]
     except UnusableRowError as error:
         shown.problem = _text(error.note.message)
@@ -122,10 +131,25 @@ def _shown(row: Row, columns: list[str], shapes: Shapes, prefer_text: bool) -> P
 def _parts(record: Record) -> list[tuple[str, str]]:
     if isinstance(record, Chat):
         return [(message["role"], _said(message)) for message in record.messages[:_MOST_MESSAGES]]
+    if isinstance(record, Labelled):
+        return _answered(record.chat, "desirable" if record.is_desirable else "undesirable")
+    if isinstance(record, Pair):
+        chosen, rejected = _answered(record.chosen, "chosen"), _answered(record.rejected, "rejected")
+        return chosen + [part for part in rejected if part[0] == "rejected"]
     if isinstance(record, Text):
         return [("text", record.text)]
     assert not isinstance(record, RunningText), "its first piece stands for it"
     return [("input_ids", str(record.input_ids[:_LONGEST_TEXT].tolist()))]
+
+
+def _answered(side: Chat | Text, name: str, start: int = 0) -> list[tuple[str, str]]:
+    """The trained messages from `start` on go by that name. A long chat loses its beginning."""
+    if isinstance(side, Text):
+        return [(name, side.text)]
+    return [
+        (name if side.trained[place] and place >= start else message["role"], _said(message))
+        for place, message in list(enumerate(side.messages))[-_MOST_MESSAGES:]
+    ]
 
 
 def _said(message: Message) -> str:

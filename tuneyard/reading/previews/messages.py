@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from tuneyard.core.spec import Columns
 from tuneyard.core.spec.data import Encoding
 from tuneyard.core.spec.graders import Graders
+from tuneyard.core.spec.methods import Feedback
 from tuneyard.core.spec.types import Name, Section
 
 from ..report import Unit
@@ -24,9 +25,12 @@ class PreviewOptions(Section):
     encoding: Encoding | None = None
     sheet: Name | None = None
     graders: Graders = Field(default=[])
-    """Those of `evaluation.graders`, whose templates can read further columns."""
-    responses: Literal["required", "optional", "unused"] = "required"
-    """They are `optional` in an `evaluate` job that names its graders, and `unused` with `data.from_teacher`."""
+    """Those of `evaluation.graders` and `loss.rewards`, whose templates can read further columns."""
+    responses: Literal["required", "optional", "expected", "unused"] = "required"
+    """They are `optional` in an `evaluate` job that names its graders, only `expected` by the graders with GRPO, and
+    `unused` with `data.from_teacher`."""
+    feedback: Feedback | None = None
+    """`pairs` for DPO, SimPO and ORPO, and `labels` for KTO."""
 
 
 class PreviewRequest(BaseModel):
@@ -37,7 +41,10 @@ class PreviewRequest(BaseModel):
 
 
 class ExamplePart(BaseModel):
-    role: str = Field(description="A message's role, `text` or `input_ids`.")
+    role: str = Field(
+        description="A message's role, `text` or `input_ids`. An answer's can be `chosen`, `rejected`, `desirable`, "
+        "`undesirable` or `expected`."
+    )
     content: str
 
 
