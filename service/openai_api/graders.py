@@ -31,18 +31,11 @@ def judges_for(project: str, endpoints: Mapping[str, Endpoint]) -> Judges:
     return {name: each.model for name, each in endpoints.items() if each.model and each.is_open_to(project)}
 
 
-def unsupported(advice: str) -> AfterValidator:
-    def check(value: object) -> None:
-        if value:
-            refuse(f"is not supported; {advice}")
-
-    return AfterValidator(check)
-
-
 class _Grader(Section):
     type: str
     name: Name | None = None
-    pass_threshold: Annotated[float | None, unsupported("the score itself is the reward, so remove it")] = None
+    pass_threshold: float | None = None
+    """It is kept, but the reward is the score itself."""
 
     def shown(self) -> Document:
         """As it was sent, where the SDK's types allow that."""
@@ -195,7 +188,9 @@ def _one_or_map(value: Any) -> str:
 
 class OpenAIMulti(_Grader):
     type: Literal["multi"] = "multi"
-    graders: Annotated[Annotated[_OneGrader, Tag("<one>")] | Annotated[_ByKey, Tag("<map>")], Discriminator(_one_or_map)]
+    graders: Annotated[
+        Annotated[_OneGrader, Tag("<one>")] | Annotated[_ByKey, Tag("<map>")], Discriminator(_one_or_map)
+    ]
     """A map from the formula's keys to graders, or one grader, which the formula calls by its name."""
     graders_by_key: _ByKey | None = None
     """The SDK's types have room for one grader. So an answer has a map here, and its first grader as `graders`."""

@@ -73,7 +73,7 @@ class OpenAIRunMetadata(BaseModel):
     type: str
     errors: OpenAIGraderErrors
     execution_time: float
-    scores: dict[str, float] = {}
+    scores: dict[str, float]
     token_usage: int | None
     sampled_model_name: str | None
 
@@ -115,16 +115,17 @@ def run(wanted: OpenAIRunRequest, project: str, endpoints: dict[str, Endpoint]) 
             grade = panel.grade([sample], watch_time)[0][grader.label]
     except TimeoutError:
         grade = Grade(None, f"The grader gave no score in {MOST_SECONDS} s.", cause="limit")
-    usage = _usage(wanted.grader, grader, grade)
+    name, usage = wanted.grader.name or wanted.grader.type, _usage(wanted.grader, grader, grade)
     return OpenAIGraderRun(
         reward=grade.score or 0,
         sub_rewards={key: part.score for key, part in (grade.parts or {}).items()},
         model_grader_token_usage_per_model=usage,
         metadata=OpenAIRunMetadata(
-            name=wanted.grader.name or wanted.grader.type,
+            name=name,
             type=wanted.grader.type,
             errors=_errors(grade),
             execution_time=time.monotonic() - start,
+            scores={} if grade.score is None else {name: grade.score},
             token_usage=sum(each.get("total_tokens", 0) for each in usage.values()) if usage else None,
             sampled_model_name=next(iter(usage), None),
         ),

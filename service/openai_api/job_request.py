@@ -11,7 +11,7 @@ from tuneyard.core.spec import Spec
 from tuneyard.core.spec.parsing import SpecError, check_storable, parse_spec
 from tuneyard.core.spec.types import Section, refuse
 
-from .graders import Document, Judges, OpenAIGrader, as_reward, as_shown, naming_keys, unsupported
+from .graders import Document, Judges, OpenAIGrader, as_reward, as_shown, naming_keys
 from .methods import (
     ITEM_COLUMNS,
     SENT_GRADER,
@@ -20,11 +20,12 @@ from .methods import (
     OpenAIHyperparameters,
     OpenAIMethod,
     keeping_grader,
+    unsupported,
 )
 
 # These look like hub ids, so a job would otherwise be queued, and fail only then.
 _OPENAI_MODEL = re.compile(r"ft:.*|(gpt-[3-9]|o[1-9]|babbage-|davinci-)[^/]*")
-_GRADER = "method.reinforcement.grader"
+GRADER_PARAMETER = "method.reinforcement.grader"
 _PARAMETERS = {
     "name": "suffix",
     "data.train": "training_file",
@@ -89,9 +90,12 @@ class OpenAIJobRequest(Section):
             document["loss"] = _given(type="dpo", beta=wanted.get("beta"))
         if (grader := self._grader) is None:
             return _parse(document)
-        check_storable(grader.model_dump(), (_GRADER,))
+        check_storable(grader.model_dump(), (GRADER_PARAMETER,))
         document |= self._reinforcement(as_reward(grader, judges), wanted)
-        document["data"] |= {"columns": ITEM_COLUMNS}
+        document["data"] |= {
+            "columns": ITEM_COLUMNS,
+            "template_options": _given(reasoning_effort=wanted.get("reasoning_effort")),
+        }
         return keeping_grader(_parse(document), as_shown(grader))
 
     def _reinforcement(self, reward: Document, wanted: dict[str, Any]) -> Document:
@@ -99,7 +103,8 @@ class OpenAIJobRequest(Section):
             raise SpecError.at(f"metadata.{SENT_GRADER}", "is where the job keeps its grader; choose another key")
         evaluation = _given(every_steps=wanted.get("eval_interval"), max_graded=wanted.get("eval_samples"))
         if evaluation and self.validation_file is None:
-            raise SpecError.at(f"evaluation.{next(iter(evaluation))}", "needs a validation_file; give one, or remove it")
+            key = next(iter(evaluation))
+            raise SpecError.at(f"evaluation.{key}", "needs a validation_file; give one, or remove it")
         group_size = round(UNIT_GROUP * wanted.get("compute_multiplier", 1))
         return {
             "loss": {"type": "grpo", "rewards": [reward], "group_size": group_size},
@@ -112,7 +117,7 @@ class OpenAIJobRequest(Section):
         """A problem with the spec is told of the parameter that it comes from."""
         place = f"method.{self._method.type}.hyperparameters" if self._method.hyperparameters else "hyperparameters"
         try:
-            with naming_keys(self._grader, _GRADER) if self._grader else nullcontext():
+            with naming_keys(self._grader, GRADER_PARAMETER) if self._grader else nullcontext():
                 yield
         except SpecError as error:
             for problem in error.problems:

@@ -14,10 +14,11 @@ from tuneyard.core.spec import GrpoLoss, HubDataset, PreferenceLoss, Spec
 from tuneyard.core.store.job_store import UnknownJobError
 
 from ..backend.context import UsesJob
-from .job_request import rounded
+from .job_request import GRADER_PARAMETER, rounded
 from .methods import SENT_GRADER, UNIT_GROUP, UNIT_RATES, MethodName, method_of, sent_grader
 
 _OF_THE_MODEL = (ErrorCode.MODEL_NOT_FOUND, ErrorCode.MODEL_ACCESS_DENIED, ErrorCode.MODEL_UNSUPPORTED)
+_OF_THE_GRADER = (ErrorCode.GRADER_FAILED, ErrorCode.NO_SIGNAL)
 _OF_THE_DATA = (ErrorCode.DATA_NOT_FOUND, ErrorCode.DATA_INVALID, ErrorCode.NO_TARGETS)
 
 
@@ -80,11 +81,12 @@ class OpenAIUsedMethod(BaseModel):
             return cls(type="dpo", dpo={"hyperparameters": used | {"beta": loss.beta}})
         if not isinstance(loss, GrpoLoss):
             return cls(type="supervised", supervised={"hyperparameters": used})
+        effort = spec.data.template_options.get("reasoning_effort")
         used |= {
             "compute_multiplier": loss.group_size / UNIT_GROUP,
             "eval_interval": spec.evaluation.every_steps or "auto",
             "eval_samples": spec.evaluation.max_graded if spec.data.has_eval else "auto",
-            "reasoning_effort": "default",
+            "reasoning_effort": effort if effort in ("low", "medium", "high") else "default",
         }
         grader = sent_grader(spec)
         return cls(type="reinforcement", reinforcement={"grader": grader, "hyperparameters": used} if grader else None)
@@ -158,6 +160,8 @@ def _names(sources: list[str | HubDataset]) -> str:
 
 
 def _culprit(job: JobRecord) -> str | None:
+    if job.error and job.error.code in _OF_THE_GRADER and sent_grader(_training_spec(job)):
+        return GRADER_PARAMETER
     if job.error is None or job.error.code not in _OF_THE_DATA:
         return "model" if job.error and job.error.code in _OF_THE_MODEL else None
     data, message = _training_spec(job).data, job.error.message

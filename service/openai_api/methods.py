@@ -9,7 +9,7 @@ from tuneyard.core.spec import DpoLoss, GrpoLoss, PreferenceLoss, Spec
 from tuneyard.core.spec.types import Auto, Count, Section, one_of, refuse
 from tuneyard.reading.rows.columns import USUAL_NAMES
 
-from .graders import Document, OpenAIGrader, unsupported
+from .graders import Document, OpenAIGrader
 
 MethodName = Literal["supervised", "dpo", "reinforcement"]
 
@@ -29,6 +29,14 @@ _CountOrAuto = Annotated[Auto | Count | None, one_of('"auto" or a whole number a
 _NumberOrAuto = Annotated[Auto | Annotated[float, Field(gt=0)] | None, one_of('"auto" or a number above 0')]
 
 
+def unsupported(advice: str) -> AfterValidator:
+    def check(value: object) -> None:
+        if value:
+            refuse(f"is not supported; {advice}")
+
+    return AfterValidator(check)
+
+
 class OpenAIHyperparameters(Section):
     n_epochs: _CountOrAuto = None
     batch_size: _CountOrAuto = None
@@ -36,17 +44,11 @@ class OpenAIHyperparameters(Section):
 
     @property
     def chosen(self) -> dict[str, Any]:
-        return {key: value for key, value in self if value not in (None, "auto")}
+        return {key: value for key, value in self if value not in (None, "auto", "default")}
 
 
 class OpenAIDpoHyperparameters(OpenAIHyperparameters):
     beta: _NumberOrAuto = None
-
-
-def _check_effort(effort: str | None) -> str | None:
-    if effort not in (None, "default"):
-        refuse("is not supported; if the model's chat template takes it, give each row a reasoning_effort")
-    return effort
 
 
 class OpenAIReinforcementHyperparameters(OpenAIHyperparameters):
@@ -56,7 +58,7 @@ class OpenAIReinforcementHyperparameters(OpenAIHyperparameters):
     ] = None
     eval_interval: _CountOrAuto = None
     eval_samples: _CountOrAuto = None
-    reasoning_effort: Annotated[str | None, AfterValidator(_check_effort), Field(examples=["default"])] = None
+    reasoning_effort: Literal["default", "low", "medium", "high"] | None = None
 
 
 class OpenAISupervised(Section):

@@ -8,15 +8,22 @@ from typing import NamedTuple
 from tuneyard.core.jobs.records import JobRecord, Status
 from tuneyard.core.jobs.sweeps import Metric, Ranked, Ranking, SweepRecord
 from tuneyard.core.runs import Summary
-from tuneyard.core.spec import GrpoLoss, Spec
 from tuneyard.core.storage.blobs import side_by_side
 from tuneyard.grading.intervals import Interval, share_interval
 
 from .evidence import Evidence
+from .figures import (
+    PREFERENCE_ACCURACY,
+    has_rewards,
+    same_pairs,
+    same_targets,
+    shared_figure,
+    shared_score,
+    tie_breaker,
+)
 
 # Only so many members' answers are read. The others are compared by their intervals.
 MOST_PAIRED = 10
-PREFERENCE_ACCURACY = "eval_preference_accuracy"
 _Z = NormalDist().inv_cdf(0.975)
 
 _NOT_COMPARABLE = (
@@ -28,8 +35,13 @@ _OTHER_EXAMPLES = (
     "held-out examples as data.eval, and only such as every member can use."
 )
 _OTHER_REWARDS = (
-    "The members cannot be ranked: their rewards differ, so a higher one need not be a better model. Set "
-    "evaluation.metric to a grader that all of them have."
+    "The members cannot be ranked: their rewards differ, so a higher one need not be a better model. Name a "
+    "grader in evaluation.graders, whose score compares any models."
+)
+_OTHER_ACCURACIES = (
+    "The members cannot be ranked: their preference accuracies measure different things, as DPO and KTO measure from "
+    "the starting model, and SimPO and ORPO from none. Name a grader in evaluation.graders, whose score compares any "
+    "models."
 )
 
 
@@ -40,63 +52,21 @@ class _Entry(NamedTuple):
     graded: int | None = None
 
 
-def shared_figure(jobs: Sequence[JobRecord]) -> str:
-    """Without graders: the members' own metric if it means the same for all, and else the cross-entropy.
-
-    On preferences it is the accuracy unless they ask for a loss, as the objective's scale depends on `beta`.
-    """
-    specs = [job.spec for job in jobs if isinstance(job.spec, Spec)]
-    feedback = {spec.loss.feedback for spec in specs}
-    usual = PREFERENCE_ACCURACY if len(feedback) == 1 and None not in feedback else "eval_loss"
-    if not specs or specs[0].is_judged_by_grader or (specs[0].loss.feedback and specs[0].evaluation.metric == "auto"):
-        return usual
-    meanings = [(spec.metric, spec.loss, spec.loss.learns_from_original and spec.model) for spec in specs]
-    return specs[0].metric if all(each == meanings[0] for each in meanings) else usual
-
-
-def has_rewards(jobs: Sequence[JobRecord]) -> bool:
-    return any(isinstance(job.spec, Spec) and isinstance(job.spec.loss, GrpoLoss) for job in jobs)
-
-
-def shared_reward(jobs: Sequence[JobRecord]) -> str | None:
-    """The score that members with rewards are judged by, if it is graded in the same way for all."""
-    meanings = [_graded_by(job.spec) for job in jobs if isinstance(job.spec, Spec)]
-    name, graders = meanings[0]
-    return name if graders and all(each == meanings[0] for each in meanings) else None
-
-
-def _graded_by(spec: Spec) -> tuple[str, dict[str, object]]:
-    graders = {each.label: each for each in spec.named_graders.values()}
-    name = spec.metric if spec.is_judged_by_grader and spec.metric != "score" else next(iter(graders), "")
-    if name in graders:
-        return name, {name: graders[name].model_dump(exclude={"weight"})}
-    return name, {each.label: each for each in spec.loss.rewards} if isinstance(spec.loss, GrpoLoss) else {}
-
-
-def same_pairs(jobs: Sequence[JobRecord], evidence: Evidence) -> bool:
-    """Members hold out the same rows, but one can drop some as too long."""
-    return len(set(side_by_side(evidence.judged, jobs)) - {None}) <= 1
-
-
-def same_targets(jobs: Sequence[JobRecord], evidence: Evidence) -> bool:
-    """A loss is the held-out text's log-likelihood per target, so as many targets make two comparable."""
-    counts = set(side_by_side(evidence.targets, jobs))
-    if None not in counts:
-        return len(counts) == 1
-    return len(counts) <= 2 and all(job.spec.model == jobs[0].spec.model for job in jobs)
-
-
 def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> Ranking:
     done = [(job, job.summary) for job in jobs if job.status is Status.SUCCEEDED and job.summary]
     is_over = all(job.status.has_ended for job in jobs)
-    if not has_rewards(jobs):
-        name = shared_figure(jobs)
-        by_figure = _by_accuracy(done, evidence) if name == PREFERENCE_ACCURACY else _by_loss(done, name)
-        metric, entries = _by_first_score(done) or by_figure
-    elif reward := shared_reward(jobs):
-        metric, entries = _by_score(done, reward)
-    else:
-        return Ranking(verdict=_OTHER_REWARDS)
+    if has_rewards(jobs):
+        if (name := shared_score(jobs)) is None:
+            return Ranking(verdict=_OTHER_REWARDS)
+        metric, entries = _by_score(done, name)
+    elif graded_ones := _by_first_score(done):
+        metric, entries = graded_ones
+    elif name := shared_figure(jobs):
+        metric, entries = _by_accuracy(done, evidence) if name == PREFERENCE_ACCURACY else _by_loss(done, name)
+    elif done:
+        return Ranking(verdict=_OTHER_ACCURACIES)
+    else:  # They may yet turn out to have a grader.
+        entries = []
     if not entries:
         return Ranking(verdict=f"No member has succeeded with a held-out figure{'' if is_over else ' yet'}.")
     if not metric.is_score and not same_targets([entry.job for entry in entries], evidence):
@@ -151,9 +121,9 @@ def _by_score(done: list[tuple[JobRecord, Summary]], name: str) -> tuple[Metric,
 
 
 def _by_accuracy(done: list[tuple[JobRecord, Summary]], evidence: Evidence) -> tuple[Metric, list[_Entry]]:
-    entries = []
-    done = sorted(done, key=lambda each: _loss(each[1], "eval_loss"))
-    for (job, summary), pairs in zip(done, side_by_side(evidence.judged, [job for job, _ in done]), strict=True):
+    entries, jobs = [], [job for job, _ in done]
+    name, counted = tie_breaker(jobs), zip(done, side_by_side(evidence.judged, jobs), strict=True)
+    for (job, summary), pairs in sorted(counted, key=lambda each: _loss(each[0][1], name)):
         if summary.exported_eval and (share := summary.exported_eval.eval_preference_accuracy) is not None:
             entries.append(_Entry(job, share, share_interval(share, pairs) if pairs else None, pairs))
     return Metric(name=PREFERENCE_ACCURACY, is_score=True), sorted(entries, key=lambda entry: -entry.value)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -19,7 +21,15 @@ from tuneyard.core.store.sweep_store import SweepStore, UnknownSweepError
 
 from ..http import reading
 from .evidence import Evidence
-from .ranking import PREFERENCE_ACCURACY, has_rewards, same_pairs, same_targets, shared_figure, shared_reward
+from .figures import (
+    PREFERENCE_ACCURACY,
+    has_rewards,
+    same_pairs,
+    same_targets,
+    shared_figure,
+    shared_score,
+    training_specs,
+)
 
 
 class Course(NamedTuple):
@@ -88,9 +98,8 @@ class EarlyStopper:
         are_comparable = same_pairs if name == PREFERENCE_ACCURACY else same_targets
         if not name.startswith(SCORE_PREFIX) and not are_comparable(jobs, self._evidence):
             return
-        sign = -1 if name.startswith(SCORE_PREFIX) or name == PREFERENCE_ACCURACY else 1
-        seen = {job.id: job.progress.eval_loss for job in jobs}
-        for course, leader, peers in hopeless([_course(job, rows[job.id], name, sign) for job in jobs], rule):
+        sign, seen = _sign(name), {job.id: job.progress.held_out for job in jobs}
+        for course, leader, peers in hopeless([_course(job, rows[job.id], name) for job in jobs], rule):
             fraction, figure = course.points[-1]
             others = f"the median of {len(peers)} other members" if len(peers) > 1 else "that of another member"
             why = (
@@ -120,21 +129,29 @@ class EarlyStopper:
 
 def _figure(jobs: Sequence[JobRecord], row: dict[str, Any]) -> str | None:
     """A score, if every evaluation of every member is graded. None if the members have no figure in common."""
-    specs = [job.spec for job in jobs if isinstance(job.spec, Spec)]
+    specs = training_specs(jobs)
     is_graded = all(spec.is_judged_by_grader for spec in specs)
     if has_rewards(jobs):
-        return SCORE_PREFIX + reward if is_graded and (reward := shared_reward(jobs)) else None
+        return SCORE_PREFIX + score if is_graded and (score := shared_score(jobs)) else None
     if not is_graded:
         return shared_figure(jobs)
     named = (SCORE_PREFIX + grader.label for spec in specs for grader in spec.named_graders.values())
     return next(named, None) or next((name for name in row if name.startswith(SCORE_PREFIX)), SCORE_PREFIX)
 
 
-def _course(job: JobRecord, rows: list[dict[str, Any]], name: str, sign: int) -> Course:
-    exports_best = isinstance(job.spec, Spec) and job.spec.checkpoint.export == "best"
-    points: list[tuple[float, float]] = []
-    for row in rows:
-        if row.get(name) is not None:
-            figure = min(sign * row[name], points[-1][1]) if exports_best and points else sign * row[name]
-            points.append((row["step"] / (job.progress.total_steps or 1), figure))
+def _sign(name: str) -> int:
+    """What makes a lower figure the better one."""
+    return -1 if name.startswith(SCORE_PREFIX) or name == PREFERENCE_ACCURACY else 1
+
+
+def _course(job: JobRecord, rows: list[dict[str, Any]], name: str) -> Course:
+    """A member chooses its best checkpoint by its own metric, which need not be the sweep's."""
+    rows = [row for row in rows if row.get(name) is not None]
+    exported = rows
+    if isinstance(job.spec, Spec) and job.spec.checkpoint.export == "best":
+        own = SCORE_PREFIX * job.spec.is_judged_by_grader + job.spec.metric
+        own = own if all(row.get(own) is not None for row in rows) else name
+        exported = list(accumulate(rows, partial(min, key=lambda row: _sign(own) * row[own])))
+    steps = job.progress.total_steps or 1
+    points = [(row["step"] / steps, _sign(name) * chosen[name]) for row, chosen in zip(rows, exported, strict=True)]
     return Course(job.id, points, job.can_succeed, may_stop=job.status is Status.RUNNING and not job.is_spared)

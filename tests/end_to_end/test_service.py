@@ -1,6 +1,7 @@
 """HTTP, Redis, Celery, DeepSpeed and back, with nothing mocked."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -9,15 +10,17 @@ import httpx
 import psutil
 import pytest
 import yaml
+from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from tests.support.cluster import are_gone, planting, ranks_below
 from tests.support.openai_sdk import ignoring_deprecation, sdk_for
 from tests.support.plain_loop import assert_same_weights, load_plain
-from tests.support.rows import chat_rows, write_jsonl
+from tests.support.rows import chat_rows, read_jsonl, write_jsonl
 from tests.support.servers import TUNEYARD, Up, wait_until
 from tests.support.training import tiny_spec
 from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
+from tuneyard.cli import main
 from tuneyard.client import Client
 
 pytestmark = pytest.mark.slow
@@ -72,6 +75,75 @@ def test_a_job_runs_from_upload_to_a_model_that_loads_and_the_next_job_starts_fr
     assert client.wait(chained).status == "succeeded"
     client.download(chained, tmp_path / "chained", paths=["model"])
     assert_same_weights(load_plain(tmp_path / "chained/model"), load_plain(tmp_path / "download/model"), tolerance=0)
+
+
+def trained_by_sdk(up, client, tmp_path, model, rows, method):
+    """The job, its `metrics` events from the first, its last checkpoint, and what `list` and `status` print."""
+    with sdk_for(up.url) as sdk:
+        jobs = sdk.fine_tuning.jobs
+        file = sdk.files.create(file=write_jsonl(tmp_path / "rows.jsonl", rows), purpose="fine-tune").id
+        job = client.wait(jobs.create(model=str(model), training_file=file, validation_file=file, method=method).id)
+        assert jobs.retrieve(job.id).status == "succeeded", job.error
+        events = [each for each in jobs.list_events(job.id, limit=100) if each.type == "metrics"][::-1]
+        checkpoint = jobs.checkpoints.list(job.id).data[0]
+    shown = [
+        CliRunner().invoke(main, words, env={"TUNEYARD_URL": up.url}).stdout
+        for words in (["list", "--limit", "1"], ["status", job.id])
+    ]
+    return job, events, checkpoint.metrics, *shown
+
+
+@ignoring_deprecation
+def test_openais_sdk_trains_on_pairs(up, client, models, tmp_path):
+    rows = [
+        {
+            "input": {"messages": chat["messages"][:1], "tools": [], "parallel_tool_calls": True},
+            "preferred_output": [{"role": "assistant", "content": "Aye."}],
+            "non_preferred_output": [{"role": "assistant", "content": "Nope"}],
+        }
+        for chat in chat_rows(8)
+    ]
+    wanted = {"beta": 0.5, "n_epochs": 2, "batch_size": 4, "learning_rate_multiplier": 3000}
+    method = {"type": "dpo", "dpo": {"hyperparameters": wanted}}
+    job, events, last, listed, status = trained_by_sdk(up, client, tmp_path, models("llama"), rows, method)
+
+    before, first = (each.data for each in events[:2])
+    assert [before["full_valid_loss"], first["train_loss"]] == pytest.approx([math.log(2)] * 2, abs=1e-5)
+    assert (before["full_valid_error_rate"], first["train_error_rate"]) == (0.5, 0.5)
+    loss = job.summary.exported_eval.eval_objective
+    assert (last.step, last.full_valid_loss, last.full_valid_error_rate, loss < 0.5) == (4, loss, 0, True)
+    assert f" {loss:.4f} " in listed
+    assert "1.000 preference accuracy" in listed
+    assert status.count(f"eval loss {loss:.4f}  preference accuracy 1.0000") == 2
+
+
+@ignoring_deprecation
+def test_openais_sdk_trains_on_a_graders_rewards(up, client, models, tmp_path):
+    # Keys that supervised data would take for parts of the chat are only the grader's here.
+    item = {"answer": "e", "system": "unseen", "weight": 0, "explanation": "why", "score": 3}
+    rows = [{"messages": [{"role": "developer", "content": "Hi"}, chat["messages"][0]]} | item for chat in chat_rows(4)]
+    texts = {"input": "{{ sample.output_text }}", "reference": "{{ item.answer }}"}
+    grader = {"type": "string_check", "name": "has it", "operation": "ilike"} | texts
+    wanted = {"n_epochs": 2, "batch_size": 2, "compute_multiplier": 2, "eval_interval": 3, "eval_samples": 3}
+    method = {"type": "reinforcement", "reinforcement": {"grader": grader, "hyperparameters": wanted}}
+    model = models("llama", eos_token_id=list(range(0, 259, 24)))
+    job, events, last, listed, status = trained_by_sdk(up, client, tmp_path, model, rows, method)
+
+    metrics, score = client.metrics(job.id), job.summary.scores["has_it"]
+    rewards = [row["reward"] for row in metrics if row["kind"] == "train"]
+    assert [each.data["train_reward_mean"] for each in events if "training reward" in each.message] == rewards
+    assert [each.data["step"] for each in events if "full validation reward" in each.message] == [0, 3, 4]
+    assert any(row.get("grad_norm") for row in metrics)
+    assert (last.full_valid_loss, last.full_valid_reward_mean, score.count) == (None, score.model, 3)
+    assert f"{score.model:.3f} has_it" in listed
+    assert f"reward {rewards[-1]:.4f}  eval reward {score.model:.4f}" in status
+
+    card, rollouts = sorted(client.download(job.id, tmp_path / "got", paths=["model/README.md", "rollouts.jsonl"]))
+    answers = read_jsonl(rollouts)[0]["answers"]
+    assert [each["reward"] for each in answers] == ["e" in each["answer"].lower() for each in answers]
+    assert len(answers) == 16
+    assert f"training reward went from {rewards[0]:.4f} to {rewards[-1]:.4f}" in card.read_text()
+    assert ('"exact_match"' in card.read_text(), "item.answer" in card.read_text()) == (True, False)
 
 
 def test_a_running_job_streams_its_outputs_and_cancel_ends_its_ranks(up, client, models, tmp_path):

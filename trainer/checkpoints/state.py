@@ -1,9 +1,9 @@
 """What the loop remembers beside the weights. The data position and the learning rate follow from `step`."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tuneyard.core.runs import Scores
-from tuneyard.core.spec import Spec
+from tuneyard.core.spec import GrpoLoss, Spec
 
 
 def shortfall(scores: Scores, spec: Spec) -> float:
@@ -13,11 +13,23 @@ def shortfall(scores: Scores, spec: Spec) -> float:
     return float(getattr(scores, spec.metric)) * (-1 if spec.metric == "eval_preference_accuracy" else 1)
 
 
+def as_progress(scores: Scores | None, spec: Spec) -> dict[str, float | None]:
+    """The fields of `Progress` that an evaluation sets."""
+    if scores is None:
+        return {}
+    if isinstance(spec.loss, GrpoLoss):
+        return {"eval_reward": scores.graded.get(spec.loss.score)}
+    names = {"eval_loss", "eval_objective", "eval_preference_accuracy"} if spec.loss.feedback else {"eval_loss"}
+    return scores.model_dump(include=names)
+
+
 class TrainingState(BaseModel):
     step: int = 0
     evaluated_step: int = -1
     first_loss: float | None = None
     last_loss: float | None = None
+    first_reward: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    last_reward: float | None = Field(default=None, exclude_if=lambda value: value is None)
     initial_eval: Scores | None = None
     last_eval: Scores | None = None
     best_eval: Scores | None = None
@@ -37,6 +49,10 @@ class TrainingState(BaseModel):
         self.tokens += tokens
         self.supervised_tokens += supervised_tokens
         self.train_seconds += seconds
+
+    def record_reward(self, reward: float | None) -> None:
+        self.first_reward = reward if self.first_reward is None else self.first_reward
+        self.last_reward = reward
 
     def record_evaluation(self, scores: Scores, spec: Spec) -> None:
         early_stopping = spec.evaluation.early_stopping

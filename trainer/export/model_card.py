@@ -99,7 +99,9 @@ class ModelCard:
             f"These are the weights of step {self.step}, in a run of {state.step} steps over {state.examples:,} "
             f"examples and {state.tokens:,} tokens."
         )
-        if state.first_loss is not None and self.step == state.step:
+        if state.last_reward is not None and self.step == state.step:  # GRPO's loss stays near 0.
+            opening += f" The training reward went from {state.first_reward:.4f} to {state.last_reward:.4f}."
+        elif state.first_loss is not None and self.step == state.step:
             opening += f" The training loss went from {state.first_loss:.4f} to {state.last_loss:.4f}."
         if (scores := scores_at(state, self.step)) is None:
             return [opening, *(["This step was not evaluated."] if state.last_eval else [])]
@@ -182,6 +184,8 @@ def _public(section: BaseModel) -> dict[str, Any]:
     for name, value in section:
         if isinstance(value, BaseModel):
             value = _public(value)
+        elif name == "rewards":
+            value = [_public(each) for each in value]
         elif not (isinstance(section, Lora) or _is_public(value)):  # An adapter's targets are the model's layers.
             continue
         if value not in (None, {}, []):

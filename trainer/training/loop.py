@@ -18,7 +18,7 @@ from tuneyard.core.runs import Phase, Scores
 
 from ..batching.loader import Loader, Step
 from ..batching.step_sources import StepSource
-from ..checkpoints.state import TrainingState
+from ..checkpoints.state import TrainingState, as_progress
 from ..export.merging import as_exported
 from ..grading.answering import Answerer
 from ..grading.held_out import Examiner, with_grades
@@ -181,6 +181,7 @@ class Loop:
         if self.engine.module.router_coefficient:
             row["router_loss"] = sums.router_loss
         self.records.append(runs.METRICS, row)
+        self.state.record_reward(row.get("reward"))
         figures = {"loss": sums.loss, "reward": row.get("reward"), "tokens_per_second": speed, "seconds_left": left}
         self.reporter.advance(Phase.TRAINING, step=step.number, **figures)
         judged = f"loss {sums.loss:.4f}" + (f"  reward {row['reward']:.4f}" if "reward" in row else "")
@@ -231,7 +232,7 @@ class Loop:
             self.state.record_evaluation(scores, self.run.spec)
             row = {"kind": "eval", **scores.model_dump(exclude_none=True), "time": time.time()}
             self.records.append(runs.METRICS, row)
-            self.reporter.advance(Phase.EVALUATING, eval_loss=scores.eval_loss)
+            self.reporter.advance(Phase.EVALUATING, **as_progress(scores, self.run.spec))
             _log_evaluation(scores)
         self.state.evaluated_step = step
 

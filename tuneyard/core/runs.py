@@ -213,9 +213,21 @@ class Progress(BaseModel):
         exclude_if=lambda value: value is None,
         description="With GRPO, the mean of the last step's answers.",
     )
+    eval_reward: float | None = Field(
+        default=None, exclude_if=lambda value: value is None, description="With GRPO, that of the held-out prompts."
+    )
+    eval_objective: float | None = Field(
+        default=None, exclude_if=lambda value: value is None, description="On preferences, the held-out `loss`."
+    )
+    eval_preference_accuracy: float | None = Field(default=None, exclude_if=lambda value: value is None)
     tokens_per_second: float | None = None
     seconds_left: float | None = Field(default=None, description="Until the last step, at the recent pace.")
     phase_fraction: float | None = Field(default=None, description="How far a phase other than training has got, 0-1.")
+
+    @property
+    def held_out(self) -> float | None:
+        """The latest evaluation's loss, or with GRPO its reward."""
+        return self.eval_reward if self.eval_loss is None else self.eval_loss
 
 
 class Scores(BaseModel):

@@ -173,6 +173,27 @@ def test_a_table_has_an_aligned_line_per_job_with_names_as_text(tuneyard, api):
     assert tuple(Status) == STATUSES
 
 
+@pytest.mark.parametrize(
+    ("figures", "listed", "told"),
+    [
+        (
+            {"eval_loss": 3, "eval_objective": 0.6, "eval_preference_accuracy": 0.75},
+            "0.7000 0.6000 0.750 preference accuracy",
+            "loss 0.7000  eval loss 0.6000  preference accuracy 0.7500",
+        ),
+        ({"reward": 0.5, "eval_reward": 0}, "0.7000 0.000 reward", "reward 0.5000  eval reward 0.0000"),
+        ({"reward": 0.5}, "0.7000 0.500 training reward", "reward 0.5000"),
+    ],
+)
+def test_a_running_job_shows_the_figures_that_its_loss_is_judged_by(tuneyard, api, figures, listed, told):
+    job_id, _ = running_job(api)
+    advanced = Advanced(phase="training", progress=Progress(step=1, total_steps=2, loss=0.7, **figures))
+    as_holder(api.store, job_id, transitions.publish, advanced=advanced)
+    assert listed in " ".join(tuneyard("list", "--limit", 1).stdout.split())
+    assert told in tuneyard("status", job_id).stdout
+    release(api.store, job_id, Finished())
+
+
 def test_status_says_why_a_job_waits(tuneyard, api):
     job_id = add(api.store)
     reason = wait_until(lambda: api.call("GET", f"/jobs/{job_id}").json()["waiting"])["message"]

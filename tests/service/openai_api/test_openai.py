@@ -1,19 +1,14 @@
 """OpenAI's SDK against the API. The tests play the workers through the store."""
 
 import json
-import secrets
 import time
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import httpx2
-import openai
 import pytest
 
-from tests.support.api import ADMIN_KEY, METRICS_KEY, SPEC, Api, finished_job
+from tests.support.api import ADMIN_KEY, METRICS_KEY, SPEC, finished_job
 from tests.support.jobs import as_holder, release, run, start
-from tests.support.openai_sdk import ignoring_deprecation, sdk_for
-from tests.support.servers import RedisServer
+from tests.support.openai_sdk import MOST_UPLOAD_BYTES, RATE, ignoring_deprecation, refused, sdk_for, upload
 from tuneyard.core.errors import ErrorCode, Failure
 from tuneyard.core.jobs import transitions
 from tuneyard.core.runs import Advanced, Failed, Finished, Progress, Stopped
@@ -21,57 +16,9 @@ from tuneyard.service.http.bodies import MAX_BODY_BYTES
 
 pytestmark = [pytest.mark.slow, ignoring_deprecation]
 
-MOST_UPLOAD_BYTES = 2 * MAX_BODY_BYTES
-RATE = 10
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("openai")
-    keys = {"admin_key": ADMIN_KEY, "metrics_key": METRICS_KEY}
-    limits = {"max_upload_bytes": MOST_UPLOAD_BYTES, "rate_limit": RATE}
-    with RedisServer(folder) as redis, Api(folder, redis.url, **keys, **limits) as api:
-        yield api
-    assert "Traceback" not in api.output
-
-
-@pytest.fixture
-def new_team(api):
-    """Makes a new project, with a file."""
-
-    def new(**limits):
-        name = f"team-{secrets.token_hex(3)}"
-        key = api.call("POST", "/keys", json={"project": name}).json()["secret"]
-        api.call("PATCH", f"/projects/{name}", json=limits).raise_for_status()
-        sdk = sdk_for(api.url, key)
-        job = {"model": "a/b", "training_file": upload(sdk).id}
-        return SimpleNamespace(name=name, key=key, sdk=sdk, files=sdk.files, jobs=sdk.fine_tuning.jobs, job=job)
-
-    return new
-
-
-@pytest.fixture
-def team(new_team):
-    return new_team()
-
-
-def upload(sdk, content=b"{}", name="a.jsonl", **options):
-    return sdk.files.create(file=(name, content), **{"purpose": "fine-tune"} | options)
-
 
 def ids(items):
     return [item.id for item in items]
-
-
-@contextmanager
-def refused(status, param=None, saying=""):
-    with pytest.raises(openai.APIStatusError) as caught:
-        yield
-    error = caught.value
-    assert set(error.body) == {"message", "type", "param", "code"}
-    assert (error.status_code, error.param, error.type) == (status, param, "invalid_request_error"), error.body
-    assert saying in error.body["message"]
-    assert error.request.headers["x-stainless-retry-count"] == "0"
 
 
 def test_files_are_those_of_the_native_routes(api, team):
@@ -155,9 +102,9 @@ def test_what_is_wrong_or_not_supported_is_refused_by_name(team):
         return {"method": {"type": "supervised", "supervised": {"hyperparameters": hyperparameters}}}
 
     for changes, param, saying in [
-        ({"method": {"type": "dpo", "dpo": {"hyperparameters": {"beta": 1}}}}, "method.type", "'dpo' is not"),
-        ({"method": {"type": "reinforcement"}}, "method.type", "'reinforcement' is not"),
-        ({"method": {"type": "supervised", "dpo": {"hyperparameters": {}}}}, "method.dpo", "not supported"),
+        ({"method": {"type": "kto"}}, "method.type", "'dpo' or 'reinforcement'"),
+        ({"method": {"type": "reinforcement"}}, "method.reinforcement", "with a grader"),
+        ({"method": {"type": "supervised", "dpo": {"hyperparameters": {}}}}, "method.dpo", "does not apply"),
         ({"integrations": [{"type": "wandb", "wandb": {"project": "p"}}]}, "integrations", "not supported"),
         ({"extra_body": {"lora": True}}, "lora", "not supported"),
         ({"model": "gpt-4.1-mini-2025-04-14"}, "model", "OpenAI's own"),

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests.support.jobs import failed, run
-from tests.support.sweeps import SPEC, finish, submit
+from tests.support.sweeps import DPO, GRPO, SPEC, TIDY, finish, submit
 from tuneyard.service.sweeps import ranking
 from tuneyard.service.sweeps.evidence import Evidence
 
@@ -89,6 +89,75 @@ def test_what_cannot_be_compared_has_no_winner(ranked):
     ):
         found, order = ranked(*results, **models)
         assert (order, words in found.verdict) == ([], True)
+
+
+def prefers(accuracy, objective=1, loss=1, **counts):
+    figures = {"eval_preference_accuracy": accuracy, "eval_objective": objective}
+    return {"loss": loss, "preferences": counts or {"pairs": 100, "too_long": 900}} | figures
+
+
+@in_a_folder
+def test_preferences_rank_by_accuracy_whose_noise_follows_from_the_pairs(ranked):
+    betas = {"spec": DPO, "vary": {"loss.beta": [0.1, 0.5, 1]}}
+    found, order = ranked(prefers(0.5, objective=0.1, loss=0.1), prefers(0.8), prefers(0.7), **betas)
+    assert (order, found.metric.name, found.metric.is_score) == ([1, 2, 0], "eval_preference_accuracy", True)
+    assert [(each.count, each.within_noise) for each in found.ranking] == [(100, None), (100, True), (100, False)]
+    assert found.ranking[0].interval == pytest.approx((0.7112, 0.8666), abs=1e-4)  # Wilson's, for 80 of 100.
+    assert "within the noise: 1 other member may" in found.verdict
+
+    many = {"desirable": 600, "undesirable": 400}
+    found, _ = ranked(prefers(0.8, **many), prefers(0.7, **many), spec=SPEC | {"loss": {"type": "kto"}})
+    assert (found.ranking[0].count, found.within_noise) == (1000, False)
+
+
+@in_a_folder
+def test_a_preference_loss_counts_only_where_it_has_one_scale(ranked):
+    betas = {"vary": {"loss.beta": [0.1, 0.5]}}
+    tied = prefers(1, objective=0.6, loss=1), prefers(1, objective=0.2, loss=2)
+    assert [ranked(*tied, spec=DPO, **changes)[1] for changes in ({}, betas)] == [[1, 0], [0, 1]]
+
+    results = prefers(0.9, objective=0.6, loss=3), prefers(0.6, objective=0.2, loss=2)
+    for metric, changes, used, order in [
+        ("eval_objective", {}, "eval_objective", [1, 0]),
+        ("eval_objective", betas, "eval_preference_accuracy", [0, 1]),
+        ("eval_loss", betas, "eval_loss", [1, 0]),
+    ]:
+        found = ranked(*results, spec=DPO | {"evaluation": {"metric": metric}}, **changes)
+        assert (found[0].metric.name, found[1]) == (used, order)
+
+
+@in_a_folder
+def test_accuracies_that_measure_different_things_have_no_winner_unless_a_grader_gives_one(ranked):
+    results, models = (prefers(0.6), prefers(0.9)), {"model": ["a/b", "c/d"]}
+    for vary in (models, {"loss.type": ["dpo", "simpo"]}):
+        found, order = ranked(*results, spec=DPO, vary=vary)
+        assert (order, "measure different things" in found.verdict) == ([], True)
+    assert ranked(*results, spec=DPO, vary={"loss.type": ["orpo", "simpo"]})[1] == [1, 0]
+    assert ranked(results[0] | right(9), results[1] | right(5), spec=DPO, vary=models)[1] == [0, 1]
+    assert "different examples" in ranked(prefers(0.6), prefers(0.9, pairs=99), spec=DPO)[0].verdict
+
+
+@in_a_folder
+def test_rewards_rank_by_a_score_that_is_graded_alike_for_all(ranked):
+    def earns(hits, tidy, other):
+        grades = {name: right(count)["grades"] for name, count in (("hit", hits), ("tidy", tidy), ("other", other))}
+        rewards = [hit + neat / 2 for hit, neat in zip(grades["hit"], grades["tidy"], strict=True)]
+        return {"loss": None, "grades": {"reward": rewards} | grades}
+
+    results = earns(60, 0, 1), earns(50, 100, 2)
+    weights, other = {"loss.rewards.1.weight": [0.5, 5]}, {"graders": [TIDY | {"name": "other"}]}
+    for evaluation, vary, name, order, is_within in [
+        ({}, {"loss.group_size": [4, 8]}, "reward", [1, 0], False),
+        ({"metric": "hit"}, {"loss.group_size": [4, 8]}, "hit", [0, 1], False),
+        ({}, weights, "hit", [0, 1], False),
+        (other, weights, "other", [1, 0], True),
+    ]:
+        found, places = ranked(*results, spec=GRPO | {"evaluation": evaluation}, vary=vary)
+        assert (found.metric.name, places, found.within_noise) == (name, order, is_within)
+        assert found.ranking[1].is_paired
+    for vary in ({"loss.rewards.0.type": ["math", "exact_match"]}, {"loss.rewards.0.weight": [-1, -2]}):
+        found, order = ranked(*results, spec=GRPO, vary=vary)
+        assert (order, "rewards differ" in found.verdict) == ([], True)
 
 
 @in_a_folder

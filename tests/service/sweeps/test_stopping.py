@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.jobs import release, start
-from tests.support.sweeps import SPEC, advance, as_lines, begin, data_report, submit
+from tests.support.sweeps import DPO, GRPO, SPEC, advance, as_lines, begin, data_report, submit
 from tuneyard.core import runs
 from tuneyard.core.jobs import transitions
 from tuneyard.core.jobs.sweeps import StopEarly, SweepSummary
@@ -87,6 +87,58 @@ def test_it_is_opt_in_and_compares_scores_but_not_losses_over_other_tokens(store
     assert review(store, storage, halfway(1, 2, 3, targets=(1, 2, 3))) == [False] * 3
     by_score = halfway(1, 2, 3, targets=(1, 2, 3), spec=SPEC | {"evaluation": {"metric": "score"}})
     assert review(store, storage, by_score) == [True, False, False]
+
+
+@pytest.fixture
+def evaluated(store, storage, tmp_path):
+    """A sweep whose members have these evaluations, one after every fourth of their steps."""
+
+    def evaluated(*courses, pairs=(9, 9, 9), **changes):
+        sweep = submit(store, len(courses), stop_early=True, **changes)
+        for job_id, course, count in zip(sweep.job_ids, courses, pairs, strict=True):
+            rows = as_lines({"kind": "eval", "step": step} | each for step, each in enumerate(course, 1))
+            begin(store, storage, tmp_path, job_id, data_report(100, {"pairs": count}) | {runs.METRICS: rows})
+            advance(store, job_id, step=len(course), total_steps=4, eval_reward=course[-1].get("eval_score_reward"))
+        return sweep
+
+    return evaluated
+
+
+def prefers(accuracy, objective):
+    return {"eval_preference_accuracy": accuracy, "eval_objective": objective, "eval_loss": objective}
+
+
+@pytest.mark.parametrize("storage", ["folder"], indirect=True)
+def test_preferences_stop_by_the_accuracy_of_the_step_that_would_be_exported(store, storage, evaluated):
+    courses = [prefers(0.5, 0.1)], [prefers(0.7, 0.2)], [prefers(0.8, 0.3)]
+    sweep = evaluated(*courses, spec=DPO, vary={"loss.beta": [0.1, 0.2, 0.3]})
+    assert review(store, storage, sweep) == [True, False, False]
+    why = release(store, sweep.job_ids[0], runs.Stopped()).cancel_reason.message
+    assert "eval_preference_accuracy was 0.5, and the median of 2 other members 0.75" in why
+    for changes in ({"pairs": (9, 9, 8)}, {"vary": {"loss.type": ["dpo", "simpo", "orpo"]}}):
+        assert review(store, storage, evaluated(*courses, spec=DPO, **changes)) == [False] * 3
+
+    # The first member's best checkpoint, which its loss chooses, is neither its latest nor its most accurate.
+    courses = [prefers(0.9, 0.5), prefers(0.5, 0.1), prefers(0.9, 0.3)], *([each[0]] * 3 for each in courses[1:])
+    sweep = evaluated(*courses, spec=DPO | {"checkpoint": {"export": "best"}})
+    assert review(store, storage, sweep) == [True, False, False]
+
+
+@pytest.mark.parametrize("storage", ["folder"], indirect=True)
+def test_rewards_stop_by_a_shared_score_and_a_new_evaluation_voids_the_decision(store, storage, evaluated):
+    courses = [[{"eval_score_reward": reward, "eval_score_hit": 1 / reward}] for reward in (1, 2, 3)]
+    for vary, expected in [
+        ({"loss.rewards.0.type": ["math", "exact_match", "json"]}, [False] * 3),
+        ({"loss.rewards.1.weight": [1, 2, 3]}, [False, False, True]),
+        ({"training.seed": [1, 2, 3]}, [True, False, False]),
+    ]:
+        sweep = evaluated(*courses, spec=GRPO, vary=vary)
+        assert review(store, storage, sweep) == expected
+    _, second, third = sweep.job_ids
+    seen = {job.id: job.progress.held_out for job in store.members(sweep)}
+    advance(store, second, step=2, total_steps=4, eval_reward=9)
+    with pytest.raises(JobStateError, match="newer evaluation"):
+        store.apply(second, transitions.stop_early, other=third, seen=seen, why="")
 
 
 @pytest.mark.parametrize("storage", ["folder"], indirect=True)

@@ -9,7 +9,7 @@ from tuneyard.core.files import remove_partials, write_atomically
 from tuneyard.core.runs import GraderScore, JobWarning, Phase, RunRequest, Summary, WarningCode
 
 from ...building.model import Recipe
-from ...checkpoints.state import shortfall
+from ...checkpoints.state import as_progress, shortfall
 from ...compression.calibration import calibration_store
 from ...export.handover import Handover, scores_at
 from ...export.model_card import ModelCard
@@ -27,10 +27,8 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     handover = Handover.read(output)
     state, assessment = handover.state, handover.assessment
     scores = scores_at(state, handover.step)  # A finished job goes on showing this figure.
-    eval_loss = scores.eval_loss if scores else None
-    reporter.advance(
-        Phase.EXPORTING, step=state.step, total_steps=handover.planned_steps, loss=state.last_loss, eval_loss=eval_loss
-    )
+    figures = {"loss": state.last_loss, "reward": state.last_reward} | as_progress(scores, handover.resolved.spec)
+    reporter.advance(Phase.EXPORTING, step=state.step, total_steps=handover.planned_steps, **figures)
     _report_on_training(handover, reporter)
     remove_partials(output)
     if not (output / runs.PLOTS).exists():  # A new attempt's folder starts without them.

@@ -12,7 +12,7 @@ from tuneyard.core.files import remove_partials
 from tuneyard.core.runs import Phase, RunRequest, WarningCode
 
 from ...checkpoints.format import Checkpoint
-from ...checkpoints.state import TrainingState
+from ...checkpoints.state import TrainingState, as_progress
 from ...checkpoints.store import newest_sound_checkpoint
 from ...export.handover import Handover
 from ...export.writing import export_starting_checkpoints
@@ -61,8 +61,8 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
     started -= state.run_seconds
     records = Records(output, writes=ranks.is_main)
     records.rewind(state)
-    eval_loss = state.last_eval.eval_loss if state.last_eval else None
-    reporter.advance(Phase.LOADING, step=state.step, loss=state.last_loss, eval_loss=eval_loss)
+    held_out = as_progress(state.last_eval, run.spec)
+    reporter.advance(Phase.LOADING, step=state.step, loss=state.last_loss, reward=state.last_reward, **held_out)
 
     precomputation = Precomputation(recipe, output, request.cache.folder, ranks, reporter, records)
     run = precomputation.complete(run)

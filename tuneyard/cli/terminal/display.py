@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from tuneyard.client import ApiKey, Job, Project, StoredFile, Worker
-    from tuneyard.core.runs import Progress, Summary
+    from tuneyard.core.runs import Progress, Scores, Summary
 
 Item = TypeVar("Item", bound="BaseModel")
 
@@ -47,13 +47,23 @@ def describe_progress(activity: str, progress: Progress) -> str:
     parts = [activity if progress.phase_fraction is None else f"{activity} {progress.phase_fraction:.0%}"]
     if progress.loss is not None:
         parts.append(f"step {steps_done(progress)}  loss {progress.loss:.4f}")
-    if progress.reward is not None:
-        parts.append(f"reward {progress.reward:.4f}")
-    if progress.eval_loss is not None:
-        parts.append(f"eval loss {progress.eval_loss:.4f}")
+    parts += _named({"reward": progress.reward, "eval reward": progress.eval_reward}) + _evaluated(progress)
     if activity == "training" and progress.tokens_per_second is not None:
         parts.append(f"{progress.tokens_per_second:,.0f} tokens/s")
     return "  ".join(parts)
+
+
+def _evaluated(figures: Progress | Scores) -> list[str]:
+    return _named({"eval loss": _eval_loss(figures), "preference accuracy": figures.eval_preference_accuracy})
+
+
+def _named(figures: dict[str, float | None]) -> list[str]:
+    return [f"{name} {value:.4f}" for name, value in figures.items() if value is not None]
+
+
+def _eval_loss(figures: Progress | Scores) -> float | None:
+    """On preferences, `eval_loss` is a cross-entropy, which has nothing to do with the training loss beside it."""
+    return figures.eval_loss if figures.eval_preference_accuracy is None else figures.eval_objective
 
 
 def describe_warning(code: str, message: str) -> str:
@@ -169,12 +179,15 @@ def _exported(job: Job) -> str:
     assert job.summary is not None
     step = "" if job.spec.get("kind") == "evaluate" else f"step {job.summary.exported_step}"
     scores = job.summary.exported_eval
-    return (step + (f"  eval loss {scores.eval_loss:.4f}" if scores and scores.eval_loss is not None else "")).strip()
+    return "  ".join([step, *(_evaluated(scores) if scores else [])]).strip()
 
 
 def _first_score(job: Job) -> str:
-    scores = job.summary.scores.items() if job.summary else ()
-    return next((f"{score.model:.3f} {name}" for name, score in scores if score.model is not None), "")
+    scores = [(name, score.model) for name, score in job.summary.scores.items()] if job.summary else []
+    so_far = job.progress  # Once there is an export, its held-out figures are the export's.
+    scores += [("preference accuracy", so_far.eval_preference_accuracy), ("reward", so_far.eval_reward)]
+    scores += [("training reward", so_far.reward)]
+    return next((f"{score:.3f} {name}" for name, score in scores if score is not None), "")
 
 
 def steps_done(progress: Progress) -> str:
@@ -188,11 +201,11 @@ def _loss(value: float | None) -> str:
 def _held_out_loss(job: Job) -> str:
     """Once there is an export it is the export's, which need not be the last step's."""
     if job.summary is None:
-        return _loss(job.progress.eval_loss)
-    if (scores := job.summary.exported_eval) is None:
+        return _loss(_eval_loss(job.progress))
+    if (scores := job.summary.exported_eval) is None or scores.eval_loss is None:
         return ""
     step = job.summary.exported_step
-    return _loss(scores.eval_loss) + ("" if step == job.summary.steps else f" (step {step})")
+    return _loss(_eval_loss(scores)) + ("" if step == job.summary.steps else f" (step {step})")
 
 
 def short(name: str | None) -> str | None:

@@ -27,10 +27,13 @@ def with_first_defaults(spec: Document) -> Document:
 
 
 def as_first_read(spec: AnySpec) -> AnySpec:
-    """What the first release made of the document that `spec` was parsed from."""
+    """What the first release made of the document that `spec` was parsed from, or `spec` if it refused that."""
     if not isinstance(spec, Spec):
         return spec
-    return Spec.model_validate(with_first_defaults(spec.model_dump(mode="json", exclude_unset=True)))
+    try:
+        return Spec.model_validate(with_first_defaults(spec.model_dump(mode="json", exclude_unset=True)))
+    except ValueError:  # Such as GRPO, which cannot be judged by that release's metric.
+        return spec
 
 
 def from_format_1(record: Any, **changes: Any) -> Any:

@@ -91,7 +91,7 @@ class Ranked(Member):
 
     rank: int
     value: float
-    count: int | None = Field(description="For a score, the examples in that mean.")
+    count: int | None = Field(description="For a score or an accuracy, the examples in that mean.")
     interval: tuple[float, float] | None
     gap_interval: tuple[float, float] | None = Field(default=None, description="Of how far it is behind the best.")
     is_paired: bool = Field(default=False, description="Whether that was taken example by example.")

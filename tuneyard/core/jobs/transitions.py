@@ -200,11 +200,11 @@ def cancel(job: JobRecord, now: float, *, reason: CancelReason | None = None) ->
 def stop_early(
     job: JobRecord, now: float, *, other: JobRecord | None, seen: Mapping[str, float | None], why: str
 ) -> JobChange | None:
-    """`other` leads the sweep. `seen` has each one's held-out loss as of the decision, which a new evaluation voids."""
+    """`other` leads the sweep. `seen` has each one's `held_out` as of the decision, which a new evaluation voids."""
     is_training = job.status is Status.RUNNING and job.progress.step != job.progress.total_steps
     if other is None or not other.can_succeed or not is_training or job.is_spared:
         raise JobStateError(f"{job.id} or its sweep's leader has gone on meanwhile.")
-    if any(each.progress.eval_loss != seen[each.id] for each in (job, other)):
+    if any(each.progress.held_out != seen[each.id] for each in (job, other)):
         raise JobStateError(f"{job.id} or its sweep's leader has a newer evaluation.")
     return cancel(job, now, reason=CancelReason(code=CancelCode.STOPPED_EARLY, message=why))
 
