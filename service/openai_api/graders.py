@@ -252,7 +252,7 @@ def naming_keys(grader: OpenAIGrader, place: str) -> Iterator[None]:
         for problem in error.problems:
             if f"{problem.field}.".startswith(f"{_REWARD}."):
                 path = problem.field.split(".")[3:]
-                part = []
+                part: list[str] = []
                 if isinstance(grader, OpenAIMulti) and path[:1] == ["graders"] and path[1:2]:
                     part, path = ([grader.field_of(path[1])], path[2:]) if path[1] in grader.parts else ([], path)
                 keys = [_KEYS.get(path[0], path[0]), *path[1:]] if path else []

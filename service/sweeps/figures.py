@@ -60,7 +60,7 @@ def shared_score(jobs: Sequence[JobRecord]) -> str | None:
     """For members with rewards: the first score that is graded in the same way for all."""
     for choices in zip(*map(_score_choices, training_specs(jobs)), strict=True):
         if choices[0] and _are_same(choices):
-            return choices[0][0]
+            return str(choices[0][0])
     return None
 
 

@@ -98,10 +98,10 @@ def test_openais_sdk_trains_on_pairs(up, client, models, tmp_path):
     rows = [
         {
             "input": {"messages": chat["messages"][:1], "tools": [], "parallel_tool_calls": True},
-            "preferred_output": [{"role": "assistant", "content": "Aye."}],
+            "preferred_output": [{"role": "assistant", "content": f"Aye, so it is, and {number} too."}],
             "non_preferred_output": [{"role": "assistant", "content": "Nope"}],
         }
-        for chat in chat_rows(8)
+        for number, chat in enumerate(chat_rows(8))
     ]
     wanted = {"beta": 0.5, "n_epochs": 2, "batch_size": 4, "learning_rate_multiplier": 3000}
     method = {"type": "dpo", "dpo": {"hyperparameters": wanted}}

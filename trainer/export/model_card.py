@@ -94,10 +94,11 @@ class ModelCard:
 
     def _results(self, *, for_adapter: bool) -> list[str]:
         """No other step's figures, which a reader would take for this model's."""
-        state = self.state
+        state, loss = self.state, self.resolved.spec.loss
+        counted = "answers" if loss.feedback or state.last_reward is not None else "examples"
         opening = (
             f"These are the weights of step {self.step}, in a run of {state.step} steps over {state.examples:,} "
-            f"examples and {state.tokens:,} tokens."
+            f"{counted} and {state.tokens:,} tokens."
         )
         if state.last_reward is not None and self.step == state.step:  # GRPO's loss stays near 0.
             opening += f" The training reward went from {state.first_reward:.4f} to {state.last_reward:.4f}."
