@@ -8,11 +8,19 @@ from typing import NamedTuple
 from tuneyard.core.jobs.records import JobRecord, Status
 from tuneyard.core.jobs.sweeps import Metric, Ranked, Ranking, SweepRecord
 from tuneyard.core.runs import Summary
-from tuneyard.core.spec import Spec
 from tuneyard.core.storage.blobs import side_by_side
-from tuneyard.grading.intervals import Interval
+from tuneyard.grading.intervals import Interval, share_interval
 
 from .evidence import Evidence
+from .figures import (
+    PREFERENCE_ACCURACY,
+    has_rewards,
+    same_pairs,
+    same_targets,
+    shared_figure,
+    shared_score,
+    tie_breaker,
+)
 
 # Only so many members' answers are read. The others are compared by their intervals.
 MOST_PAIRED = 10
@@ -26,6 +34,15 @@ _OTHER_EXAMPLES = (
     "The members cannot be ranked: they were graded on different examples, as when each drops other rows. Give the "
     "held-out examples as data.eval, and only such as every member can use."
 )
+_OTHER_REWARDS = (
+    "The members cannot be ranked: their rewards differ, so a higher one need not be a better model. Name a "
+    "grader in evaluation.graders, whose score compares any models."
+)
+_OTHER_ACCURACIES = (
+    "The members cannot be ranked: their preference accuracies measure different things, as DPO and KTO measure from "
+    "the starting model, and SimPO and ORPO from none. Name a grader in evaluation.graders, whose score compares any "
+    "models."
+)
 
 
 class _Entry(NamedTuple):
@@ -35,32 +52,29 @@ class _Entry(NamedTuple):
     graded: int | None = None
 
 
-def shared_loss(jobs: Sequence[JobRecord]) -> str:
-    """The members' own metric if it means the same for all, and else the cross-entropy."""
-    specs = [job.spec for job in jobs if isinstance(job.spec, Spec)]
-    if not specs or specs[0].is_judged_by_grader:
-        return "eval_loss"
-    meanings = [(spec.metric, spec.loss, spec.loss.learns_from_original and spec.model) for spec in specs]
-    return specs[0].metric if all(each == meanings[0] for each in meanings) else "eval_loss"
-
-
-def same_targets(jobs: Sequence[JobRecord], evidence: Evidence) -> bool:
-    """A loss is the held-out text's log-likelihood per target, so as many targets make two comparable."""
-    counts = set(side_by_side(evidence.targets, jobs))
-    if None not in counts:
-        return len(counts) == 1
-    return len(counts) <= 2 and all(job.spec.model == jobs[0].spec.model for job in jobs)
-
-
 def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> Ranking:
     done = [(job, job.summary) for job in jobs if job.status is Status.SUCCEEDED and job.summary]
     is_over = all(job.status.has_ended for job in jobs)
-    metric, entries = _by_score(done) or _by_loss(done, shared_loss(jobs))
+    if has_rewards(jobs):
+        if (name := shared_score(jobs)) is None:
+            return Ranking(verdict=_OTHER_REWARDS)
+        metric, entries = _by_score(done, name)
+    elif graded_ones := _by_first_score(done):
+        metric, entries = graded_ones
+    elif name := shared_figure(jobs):
+        metric, entries = _by_accuracy(done, evidence) if name == PREFERENCE_ACCURACY else _by_loss(done, name)
+    elif done:
+        return Ranking(verdict=_OTHER_ACCURACIES)
+    else:  # They may yet turn out to have a grader.
+        entries = []
     if not entries:
         return Ranking(verdict=f"No member has succeeded with a held-out figure{'' if is_over else ' yet'}.")
     if not metric.is_score and not same_targets([entry.job for entry in entries], evidence):
         return Ranking(verdict=_NOT_COMPARABLE)
-    first = entries[:MOST_PAIRED] if metric.is_score and len(entries) > 1 else []
+    if metric.name == PREFERENCE_ACCURACY and not same_pairs([entry.job for entry in entries], evidence):
+        return Ranking(verdict=_OTHER_EXAMPLES)
+    is_graded = metric.is_score and metric.name != PREFERENCE_ACCURACY
+    first = entries[:MOST_PAIRED] if is_graded and len(entries) > 1 else []
     if len(set(side_by_side(lambda entry: evidence.examples(entry.job, metric.name), first)) - {None}) > 1:
         return Ranking(verdict=_OTHER_EXAMPLES)
 
@@ -90,15 +104,29 @@ def rank(sweep: SweepRecord, jobs: Sequence[JobRecord], evidence: Evidence) -> R
     return Ranking(metric=metric, ranking=ranked, best=ranked[0].id, within_noise=within_noise, verdict=verdict)
 
 
-def _by_score(done: list[tuple[JobRecord, Summary]]) -> tuple[Metric, list[_Entry]] | None:
-    """Of equal scores, the lower loss goes first."""
+def _by_first_score(done: list[tuple[JobRecord, Summary]]) -> tuple[Metric, list[_Entry]] | None:
     names = {next(iter(summary.scores), None) for _, summary in done}
     if len(names) != 1 or (name := names.pop()) is None:
         return None
+    metric, entries = _by_score(done, name)
+    return (metric, entries) if entries else None
+
+
+def _by_score(done: list[tuple[JobRecord, Summary]], name: str) -> tuple[Metric, list[_Entry]]:
+    """Of equal scores, the lower loss goes first."""
     by_loss = sorted(done, key=lambda each: _loss(each[1], "eval_loss"))
-    scores = [(job, summary.scores[name]) for job, summary in by_loss]
+    scores = [(job, summary.scores[name]) for job, summary in by_loss if name in summary.scores]
     entries = [_Entry(job, each.model, each.interval, each.count) for job, each in scores if each.model is not None]
-    return (Metric(name=name, is_score=True), sorted(entries, key=lambda entry: -entry.value)) if entries else None
+    return Metric(name=name, is_score=True), sorted(entries, key=lambda entry: -entry.value)
+
+
+def _by_accuracy(done: list[tuple[JobRecord, Summary]], evidence: Evidence) -> tuple[Metric, list[_Entry]]:
+    entries, jobs = [], [job for job, _ in done]
+    name, counted = tie_breaker(jobs), zip(done, side_by_side(evidence.judged, jobs), strict=True)
+    for (job, summary), pairs in sorted(counted, key=lambda each: _loss(each[0][1], name)):
+        if summary.exported_eval and (share := summary.exported_eval.eval_preference_accuracy) is not None:
+            entries.append(_Entry(job, share, share_interval(share, pairs) if pairs else None, pairs))
+    return Metric(name=PREFERENCE_ACCURACY, is_score=True), sorted(entries, key=lambda entry: -entry.value)
 
 
 def _by_loss(done: list[tuple[JobRecord, Summary]], name: str) -> tuple[Metric, list[_Entry]]:
