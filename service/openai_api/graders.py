@@ -195,7 +195,9 @@ def _one_or_map(value: Any) -> str:
 
 class OpenAIMulti(_Grader):
     type: Literal["multi"] = "multi"
-    graders: Annotated[Annotated[_OneGrader, Tag("<one>")] | Annotated[_ByKey, Tag("<map>")], Discriminator(_one_or_map)]
+    graders: Annotated[
+        Annotated[_OneGrader, Tag("<one>")] | Annotated[_ByKey, Tag("<map>")], Discriminator(_one_or_map)
+    ]
     """A map from the formula's keys to graders, or one grader, which the formula calls by its name."""
     graders_by_key: _ByKey | None = None
     """The SDK's types have room for one grader. So an answer has a map here, and its first grader as `graders`."""

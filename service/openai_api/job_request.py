@@ -99,7 +99,9 @@ class OpenAIJobRequest(Section):
             raise SpecError.at(f"metadata.{SENT_GRADER}", "is where the job keeps its grader; choose another key")
         evaluation = _given(every_steps=wanted.get("eval_interval"), max_graded=wanted.get("eval_samples"))
         if evaluation and self.validation_file is None:
-            raise SpecError.at(f"evaluation.{next(iter(evaluation))}", "needs a validation_file; give one, or remove it")
+            raise SpecError.at(
+                f"evaluation.{next(iter(evaluation))}", "needs a validation_file; give one, or remove it"
+            )
         group_size = round(UNIT_GROUP * wanted.get("compute_multiplier", 1))
         return {
             "loss": {"type": "grpo", "rewards": [reward], "group_size": group_size},

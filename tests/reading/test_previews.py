@@ -97,3 +97,97 @@ def test_a_broken_row_says_why_and_a_long_text_is_cut(shown):
 def test_a_file_is_not_blamed_for_the_end_that_was_not_fetched(shown, name):
     with pytest.raises(CutShortError):
         shown(name, SAVED[name][:-9], is_whole=False, columns=MAPPING)
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+ASKED = [turn("user", "Hi"), turn("assistant", "Hello"), turn("user", "2+2?")]
+SHOWN = [(each["role"], each["content"]) for each in ASKED]
+PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
+THUMB = {"prompt": "a", "completion": "b", "label": False}
+PLAIN = {"prompt": "a", "response": "b"}
+OPENAI_PAIR = {
+    "input": {"messages": ASKED},
+    "preferred_output": [turn("assistant", "4")],
+    "non_preferred_output": [turn("assistant", "5")],
+}
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        (PAIR, {"feedback": "pairs"}, [("user", "a"), ("chosen", "b"), ("rejected", "c")]),
+        (OPENAI_PAIR, {"feedback": "pairs"}, [*SHOWN, ("chosen", "4"), ("rejected", "5")]),
+        (
+            {"chosen": [*ASKED, turn("assistant", "4")], "rejected": [*ASKED, turn("assistant", "5")]},
+            {"feedback": "pairs"},
+            [*SHOWN, ("chosen", "4"), ("rejected", "5")],
+        ),
+        (
+            {"chosen": "so " * 300 + "it is", "rejected": "so " * 300 + "if not"},
+            {"feedback": "pairs"},
+            [("text", "so " * 200 + "…"), ("chosen", "it is"), ("rejected", "if not")],
+        ),
+        (THUMB, {"feedback": "labels"}, [("user", "a"), ("undesirable", "b")]),
+        (
+            {"messages": [*ASKED, turn("assistant", "4")], "kto_tag": 1},
+            {"feedback": "labels"},
+            [*SHOWN, ("desirable", "4")],
+        ),
+        (PLAIN, {"responses": "expected"}, [("user", "a"), ("expected", "b")]),
+        ({"prompt": "a"}, {"responses": "expected"}, [("user", "a")]),
+        ({"messages": ASKED}, {"responses": "expected"}, SHOWN),
+        ({"messages": [*ASKED, turn("assistant", "4")]}, {"responses": "expected"}, [*SHOWN, ("expected", "4")]),
+    ],
+)
+def test_an_answer_is_shown_as_what_the_loss_takes_it_for(shown, row, options, expected):
+    found = shown("a.jsonl", lines(row), **options)
+    assert (found.error, found.needs_mapping, parts(found.rows[0])) == (None, False, expected)
+
+
+def test_a_rejected_answer_keeps_its_tools_result(shown):
+    row = PAIR | {"rejected": [CALL, turn("tool", "4"), turn("assistant", "5")]}
+    roles = [role for role, _ in parts(shown("a.jsonl", lines(row), feedback="pairs").rows[0])]
+    assert roles == ["user", "chosen", "rejected", "tool", "rejected"]
+
+
+def test_a_pair_that_a_job_would_drop_says_why(shown):
+    rows = [PAIR | {"rejected": "b"}, {"chosen": "a b", "rejected": "a b"}, {"chosen": "yes", "rejected": "no"}]
+    found = shown("a.jsonl", lines(*rows), feedback="pairs")
+    assert [row.problem.split()[-1] for row in found.rows] == ["same", "same", "data.columns.prompt"]
+    assert found.error is None
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "options", "fitting"),
+    [
+        (PAIR, THUMB, {"feedback": "pairs"}, '"kto"'),
+        (PAIR, PLAIN, {"feedback": "pairs"}, '"cross_entropy"'),
+        (THUMB, PAIR, {"feedback": "labels"}, '"dpo"'),
+        (THUMB, OPENAI_PAIR, {"feedback": "labels"}, '"dpo"'),
+        (THUMB, PLAIN, {"feedback": "labels"}, '"cross_entropy"'),
+        (PLAIN, OPENAI_PAIR, {}, '"dpo"'),
+        (PLAIN, THUMB, {}, '"kto"'),
+        (PLAIN, PAIR, {"responses": "expected"}, '"dpo"'),
+    ],
+)
+@pytest.mark.parametrize("before", [0, 5])
+def test_one_row_of_the_wrong_kind_names_the_loss_that_fits(shown, usual, odd, options, fitting, before):
+    found = shown("a.jsonl", lines(*[usual] * before, odd), **options)
+    assert found.error.startswith(f"line {before + 1}: ")
+    assert (fitting in found.error, found.needs_mapping) == (True, False)
+
+
+def test_a_table_of_preferences_with_other_names_offers_its_columns(shown):
+    table = b"Ask,Good,Bad\na,b,c\n"
+    assert shown("a.csv", table, feedback="pairs").needs_mapping
+    columns = {"prompt": "Ask", "chosen": "Good", "rejected": "Bad"}
+    mapped = shown("a.csv", table, feedback="pairs", columns=columns)
+    assert (mapped.error, parts(mapped.rows[0])) == (None, [("user", "a"), ("chosen", "b"), ("rejected", "c")])

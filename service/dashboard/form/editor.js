@@ -2,7 +2,7 @@
 import { post } from "../lib/api.js";
 import { differences, isObject, locate, parseExactly } from "../lib/documents.js";
 import { words } from "../lib/format.js";
-import { jobLink } from "../lib/jobs.js";
+import { feedbackOf, hasRewards, jobLink } from "../lib/jobs.js";
 import { useAction, usePolling, useSettled } from "../lib/polling.js";
 import { html, useEffect, useMemo, useRef, useState } from "../lib/ui.js";
 import { Card, Differences, Notice, Switch, Trouble } from "../parts/basics.js";
@@ -33,8 +33,15 @@ export async function validate(text) {
   }
 }
 
+/** The keys that are worth a look before any job on preferences or rewards. */
+function keysOfLoss(spec, rows) {
+  const own = rows.filter(({ path }) => path[0] === "loss").map(({ field }) => field);
+  if (feedbackOf(spec)) return [...own, "training.learning_rate"];
+  return hasRewards(spec) ? ["loss.group_size", "loss.max_new_tokens", "loss.variant", "training.learning_rate"] : [];
+}
+
 function Form({ rows, spec, problems, preview, onChange }) {
-  const usual = ["name", "resources.gpus_per_node", "evaluation.graders", ...fieldsSetIn(spec), ...keysToMap(preview)];
+  const usual = ["name", "resources.gpus_per_node", "evaluation.graders", ...fieldsSetIn(spec), ...keysOfLoss(spec, rows), ...keysToMap(preview)];
   const sectionOf = (row) => (row.path.length > 1 || row.choosesVariant ? row.path[0] : "job");
   const sections = Map.groupBy(rows, (row) => (sectionOf(row) === "model" ? "job" : sectionOf(row)));
   return [...sections].map(

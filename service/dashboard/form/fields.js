@@ -1,6 +1,8 @@
 // A spec as labelled fields, each with its own problems.
 import { isObject, valueAt, withValue } from "../lib/documents.js";
 import { specValue } from "../lib/format.js";
+import { hasRewards } from "../lib/jobs.js";
+import { graderName, namedGraders, rewardName } from "../lib/scores.js";
 import { html, useRef, useState } from "../lib/ui.js";
 import { ValueInput, VariantInput } from "./inputs.js";
 import { ColumnChoice } from "./preview.js";
@@ -32,10 +34,18 @@ function Sections({ row: { node, path, field }, value, problems, onChange, ...at
     const own = [...path, String(index)];
     const document = withValue({}, own, each);
     const rows = rowsOf(item, each, own);
+    const kept = field === "loss.rewards" ? ["name", "weight"] : [];
+    const usual = [own, ...kept.map((key) => [...own, key])].map((keys) => keys.join("."));
+    function change(changed) {
+      const edited = valueAt(changed, own);
+      // Another type starts afresh, but a reward is still the same reward.
+      const carried = edited.type === each.type ? [] : kept.filter((key) => key in each).map((key) => [key, each[key]]);
+      onChange(value.with(index, { ...edited, ...Object.fromEntries(carried) }));
+    }
     return html`
       <fieldset class="item" key="${index} of ${value.length}" aria-label=${own.join(".")}>
-        <${Fields} rows=${rows} depth=${own.length} usual=${[own.join("."), ...fieldsSetIn(document)]} document=${document}
-          problems=${problems} onChange=${(changed) => onChange(value.with(index, valueAt(changed, own)))} />
+        <${Fields} rows=${rows} depth=${own.length} usual=${[...usual, ...fieldsSetIn(document)]} document=${document}
+          problems=${problems} onChange=${change} />
         <button type="button" class="link" onClick=${() => onChange(value.toSpliced(index, 1))}>Remove</button>
       </fieldset>
     `;
@@ -49,15 +59,14 @@ function Sections({ row: { node, path, field }, value, problems, onChange, ...at
         <option value="">${word} (default)</option>
         <option value="list">${value?.length && Array.isArray(value) ? "these" : "none"}</option>
       </select>`}
-      <button type="button" aria-label="Add to ${field}" onClick=${add}>Add</button>
+      <button type="button" id=${word ? null : attributes.id} aria-label="Add to ${field}" onClick=${add}>Add</button>
     </div>
   `;
 }
 
 /** The schema knows the losses, but not what this spec calls its graders. */
 function withGraderNames(node, document) {
-  const graders = valueAt(document, ["evaluation", "graders"]);
-  const names = Array.isArray(graders) ? graders.map((each) => each?.name ?? each?.type).filter(Boolean) : [];
+  const names = [hasRewards(document) && rewardName(document), ...namedGraders(document).map(graderName)].filter(Boolean);
   return { ...node, kinds: [...node.kinds.filter((kind) => kind.enum), { enum: names }] };
 }
 

@@ -4,7 +4,7 @@ import { loadSchema, rowsOf } from "../form/schema.js";
 import { jobPath, post, request } from "../lib/api.js";
 import { differences } from "../lib/documents.js";
 import { count } from "../lib/format.js";
-import { hasEnded, jobTitle } from "../lib/jobs.js";
+import { hasEnded, jobTitle, trains } from "../lib/jobs.js";
 import { useAction, usePolling } from "../lib/polling.js";
 import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
@@ -69,6 +69,8 @@ export function Actions({ job, onChange }) {
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
       ${job.status === "succeeded" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && trains(job) && !job.spec.compression &&
+      html`<a class="button" href="#/new?from=${job.id}&kind=next">Tune on preferences or rewards</a>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
     <${Trouble} error=${action.error} />

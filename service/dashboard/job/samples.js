@@ -1,23 +1,12 @@
 // How the answers to each prompt change over a run.
-import { readArtifact } from "../lib/api.js";
 import { count } from "../lib/format.js";
 import { html, useState } from "../lib/ui.js";
 import { Empty, Loaded, Notice } from "../parts/basics.js";
-import { useArtifact } from "./artifacts.js";
+import { readRows, useArtifact } from "./artifacts.js";
 
 const SAMPLES = "samples.jsonl";
-// Of a larger file, half of this is read from each end.
 const MOST_BYTES = 4_000_000;
 const SIDE_BY_SIDE = 3;
-
-async function readSamples(id, size) {
-  async function rows(start, end) {
-    const lines = new TextDecoder().decode(await readArtifact(id, SAMPLES, start, end)).split("\n");
-    return lines.slice(start ? 1 : 0, -1).map((line) => JSON.parse(line));
-  }
-  if (size <= MOST_BYTES) return rows(0, size);
-  return [...(await rows(0, MOST_BYTES / 2)), ...(await rows(size - MOST_BYTES / 2, size))];
-}
 
 function Answer({ step, sample }) {
   return html`
@@ -68,5 +57,5 @@ export function Samples({ job }) {
     ${size > MOST_BYTES && html`<${Notice}>These are the first and the last. Download ${SAMPLES} for all.<//>`}
     ${content?.length ? html`<${Comparison} samples=${content} />` : html`<${Empty} title="No samples">${why}<//>`}
   `;
-  return html`<${Loaded} polled=${useArtifact(job, SAMPLES, (size) => readSamples(job.id, size))}>${show}<//>`;
+  return html`<${Loaded} polled=${useArtifact(job, SAMPLES, (size) => readRows(job.id, SAMPLES, size, MOST_BYTES))}>${show}<//>`;
 }

@@ -1,10 +1,10 @@
 // Several jobs side by side.
 import { getJob } from "../lib/api.js";
-import { differences } from "../lib/documents.js";
+import { differences, isSame } from "../lib/documents.js";
 import { count, duration, number, percent } from "../lib/format.js";
-import { heldOutLoss, jobLink, jobTitle, runSeconds, trains } from "../lib/jobs.js";
+import { hasRewards, heldOutLoss, isPostTraining, jobLink, jobTitle, preferenceAccuracy, runSeconds, trains } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
-import { scoresOf, span } from "../lib/scores.js";
+import { firstScore, scoresOf, span } from "../lib/scores.js";
 import { html, useTitle } from "../lib/ui.js";
 import { Card, Differences, Empty, Loaded, Notice, Table } from "../parts/basics.js";
 import { Curves, seriesColour } from "../parts/curves.js";
@@ -13,23 +13,27 @@ import { Status } from "../parts/status.js";
 // As many as there are colours for.
 export const MOST_COMPARED = 8;
 
+// A column is left out if no job has its figure.
 const RESULTS = {
+  "Held-out preference accuracy": (job) => (preferenceAccuracy(job) == null ? "–" : html`<strong>${percent(preferenceAccuracy(job))}</strong>`),
+  "Held-out margin": (job) => number(job.summary?.exported_eval?.eval_margin),
   "Held-out cross-entropy": (job) => number(heldOutLoss(job)),
-  "Held-out token accuracy": (job) => percent(job.summary?.exported_eval?.eval_accuracy),
+  "Held-out token accuracy": (job) => percent(isPostTraining(job.spec) ? null : job.summary?.exported_eval?.eval_accuracy),
   "Exported step": (job) => count(trains(job) ? job.summary?.exported_step : null),
   Steps: (job) => count(trains(job) ? job.progress.step : null),
-  "Last training loss": (job) => number(job.progress.loss),
+  "Last training loss": (job) => number(hasRewards(job.spec) ? null : job.progress.loss),
+  "Last training reward": (job) => number(job.progress.reward),
   "Run time": (job) => duration(runSeconds(job)),
 };
 
 /** A column for each grader that comes first in any of the jobs. */
 function scoreColumns(jobs) {
   const show = (name) => (job) => {
-    const score = scoresOf(job).find((each) => each.name === name);
+    const score = [...scoresOf(job), firstScore(job)].find((each) => each?.name === name);
     if (!score) return "–";
     return html`<strong>${score.format(score.model)}</strong>${score.interval && html`<small>${span(score.interval, score.format)}</small>`}`;
   };
-  const names = new Set(jobs.flatMap((job) => scoresOf(job)[0]?.name ?? []));
+  const names = new Set(jobs.flatMap((job) => firstScore(job)?.name ?? []));
   return [...names].map((name) => [`Score: ${name}`, show(name)]);
 }
 
@@ -41,13 +45,17 @@ function Comparison({ jobs }) {
       const swatch = html`<i class="swatch" style=${{ background: `var(--${seriesColour(index)})` }}></i>`;
       return html`<a href=${jobLink(job.id)}>${swatch}${labels[index]}</a>`;
     });
-  const figures = [["Status", (job) => html`<${Status} job=${job} />`], ...scoreColumns(jobs), ...Object.entries(RESULTS)];
+  const known = Object.entries(RESULTS).filter(([, show]) => jobs.some((job) => show(job) !== "–"));
+  const figures = [["Status", (job) => html`<${Status} job=${job} />`], ...scoreColumns(jobs), ...known];
+  const rewards = jobs.filter((job) => hasRewards(job.spec)).map((job) => job.spec.loss.rewards);
   const results = columns().map((title, index) => [title, ...figures.map(([, show]) => show(jobs[index]))]);
   const found = differences(jobs.map((job) => ({ ...job.spec, name: null })));
   return html`
     <${Card} title="Results">
       <${Table} class="results" label="Results by job" columns=${["Job", ...figures.map(([title]) => title)]} rows=${results} />
       <small>Held-out figures are those of the exported model, or the latest while there is none.</small>
+      ${rewards.some((each) => !isSame(each, rewards[0])) &&
+      html`<${Notice} kind="warning">These jobs' rewards differ, so a higher one need not be a better model.<//>`}
     <//>
     <div class="compared">
       <${Card} title="Keys that differ">

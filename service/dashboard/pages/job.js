@@ -6,13 +6,15 @@ import { Attempts } from "../job/attempts.js";
 import { Compression } from "../job/compression.js";
 import { Data } from "../job/data.js";
 import { Downloads } from "../job/downloads.js";
+import { leadingFigures } from "../job/figures.js";
 import { Log } from "../job/log.js";
+import { Rollouts } from "../job/rollouts.js";
 import { Samples } from "../job/samples.js";
 import { Spec } from "../job/spec.js";
 import { getJob } from "../lib/api.js";
 import { useEvents } from "../lib/events.js";
 import { count, duration, number, words } from "../lib/format.js";
-import { hasEnded, heldOutLoss, jobLink, jobTitle, methods, modelName, runSeconds, trains } from "../lib/jobs.js";
+import { hasEnded, hasRewards, heldOutLoss, jobLink, jobTitle, methods, modelName, runSeconds, trains } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
 import { scoresOf } from "../lib/scores.js";
 import { html, useState, useTitle } from "../lib/ui.js";
@@ -23,6 +25,7 @@ import { Progress, Status } from "../parts/status.js";
 const TABS = {
   answers: AnswersTab,
   curves: ({ job }) => html`<${Curves} jobs=${[job]} />`,
+  rollouts: Rollouts,
   log: Log,
   samples: Samples,
   data: Data,
@@ -37,6 +40,7 @@ function tabsOf(job) {
   const has = {
     answers: scoresOf(job).length > 0,
     curves: trains(job),
+    rollouts: hasRewards(job.spec),
     samples: trains(job),
     data: trains(job) || isEvaluation,
     compression: Boolean(job.spec.compression),
@@ -48,9 +52,9 @@ function Standing({ job, report }) {
   const { progress, summary } = job;
   const { nodes, gpus_per_node: perNode } = job.spec.resources;
   const ofTraining = [
-    [summary ? "Held-out cross-entropy of the export" : "Held-out cross-entropy", number(heldOutLoss(job))],
+    ...leadingFigures(job),
     summary ? ["Exported step", count(summary.exported_step)] : ["Checkpoint", count(job.checkpoint_step)],
-    ["Last training loss", number(progress.loss)],
+    !hasRewards(job.spec) && ["Last training loss", number(progress.loss)],
     ["Tokens a second", count(progress.tokens_per_second)],
   ];
   const figures = [

@@ -1,10 +1,10 @@
 // The list of jobs. Its filters are in the address, so that a view can be bookmarked.
 import { get } from "../lib/api.js";
-import { count, number, words } from "../lib/format.js";
-import { STATUSES, exportsEarlierStep, heldOutLoss, jobLink, jobTitle, methods, modelName } from "../lib/jobs.js";
+import { count, number, percent, words } from "../lib/format.js";
+import { STATUSES, exportsEarlierStep, feedbackOf, hasRewards, heldOutFigures, jobLink, jobTitle, methods, modelName, preferenceAccuracy } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
 import { withQuery } from "../lib/route.js";
-import { scoresOf } from "../lib/scores.js";
+import { firstScore } from "../lib/scores.js";
 import { html, useState, useTitle } from "../lib/ui.js";
 import { Ago, Empty, Loaded, Search, Switch } from "../parts/basics.js";
 import { Progress, Status } from "../parts/status.js";
@@ -37,11 +37,22 @@ function Filters({ filters, projects, jobs }) {
   `;
 }
 
+const atStep = (job) => exportsEarlierStep(job) && html`<small>at step ${count(job.summary.exported_step)}</small>`;
+
 function FirstScore({ job }) {
-  const [score] = scoresOf(job);
+  const accuracy = preferenceAccuracy(job);
+  const score = firstScore(job) ?? (accuracy != null && { name: "preference accuracy", model: accuracy, format: percent });
   if (!score) return html`<td class="unscored">–</td>`;
   const base = score.base != null && `, base ${score.format(score.base)}`;
-  return html`<td><strong>${score.format(score.model)}</strong><small>${score.name}${base}</small></td>`;
+  return html`<td><strong>${score.format(score.model)}</strong><small>${score.name}${base}</small>${hasRewards(job.spec) && atStep(job)}</td>`;
+}
+
+/** GRPO's loss says little, and it has no held-out one. On preferences, the cross-entropy is not what is trained. */
+function Losses({ job }) {
+  const { loss, reward } = job.progress;
+  if (hasRewards(job.spec)) return html`<td>${number(reward)}${reward != null && html`<small>reward</small>`}</td><td>–</td>`;
+  const heldOut = heldOutFigures(job)[feedbackOf(job.spec) ? "eval_objective" : "eval_loss"];
+  return html`<td>${number(loss)}</td><td>${number(heldOut)}${atStep(job)}</td>`;
 }
 
 function Row({ job, showsProject, isChosen, onToggle }) {
@@ -55,10 +66,7 @@ function Row({ job, showsProject, isChosen, onToggle }) {
       </th>
       <td><${Status} job=${job} /></td>
       <td>${reason ? html`<small class="reason" title=${reason}>${reason}</small>` : html`<${Progress} job=${job} />`}</td>
-      <td>${number(job.progress.loss)}</td>
-      <td>
-        ${number(heldOutLoss(job))}${exportsEarlierStep(job) && html`<small>at step ${count(job.summary.exported_step)}</small>`}
-      </td>
+      <${Losses} job=${job} />
       <${FirstScore} job=${job} />
       <td><${Ago} time=${job.created_at} /></td>
     </tr>

@@ -11,6 +11,8 @@ import { Dialog } from "../parts/dialog.js";
 import { Status } from "../parts/status.js";
 import { MOST_COMPARED } from "./compare.js";
 
+const TITLES = new Map([["eval_preference_accuracy", "Preference accuracy"]]);
+
 // With as many decimals in every row, so that they can be compared at a glance.
 const figure = (value) => value.toFixed(4);
 
@@ -52,7 +54,7 @@ function Ranking({ sweep }) {
   return html`
     <${Card} title="Ranking">
       <${Table} class="members" label="Ranked members" rows=${rows}
-        columns=${["Rank", "Job", ...sweep.varied, metric.name, "95% interval", "Gap to the best"]} />
+        columns=${["Rank", "Job", ...sweep.varied, TITLES.get(metric.name) ?? metric.name, "95% interval", "Gap to the best"]} />
       <small>Figures are the exported models', on the held-out examples. ${metric.is_score ? "Higher" : "Lower"} is better.</small>
     <//>
   `;

@@ -1,5 +1,5 @@
 // The small parts that every page uses.
-import { ago, dateTime, specValue } from "../lib/format.js";
+import { ago, dateTime, specValue, words } from "../lib/format.js";
 import { useSettled } from "../lib/polling.js";
 import { html, useEffect, useErrorBoundary, useState } from "../lib/ui.js";
 
@@ -56,6 +56,11 @@ export const Differences = ({ label, columns, found }) => {
   const rows = found.map(({ path, values }) => [path.join("."), ...values.map(specValue)].map(code));
   return html`<${Table} class="keys" label=${label} columns=${["Key", ...columns]} rows=${rows} />`;
 };
+
+const TONES = { chosen: "good", desirable: "good", rejected: "error", undesirable: "error", expected: "note" };
+
+/** A message's role. It stands out if it says what becomes of an answer. */
+export const Role = ({ role }) => (Object.hasOwn(TONES, role) ? html`<span class="badge ${TONES[role]}">${words(role)}</span>` : words(role));
 
 export const Ago = ({ time }) => html`<time datetime=${time} title=${dateTime(time)}>${ago(time)}</time>`;
 

@@ -1,15 +1,28 @@
 // The charts of one job, or of several laid over each other, with one range of steps for all.
 import { loadCurves, stepsPerPoint } from "../lib/curves.js";
 import { bytes, count } from "../lib/format.js";
+import { feedbackOf, hasRewards, isPostTraining, sidesOf } from "../lib/jobs.js";
 import { usePolling } from "../lib/polling.js";
-import { isShare } from "../lib/scores.js";
+import { isShare, rewardName } from "../lib/scores.js";
 import { html, useState } from "../lib/ui.js";
 import { Check, Empty, Loaded } from "./basics.js";
 import { Chart } from "./chart.js";
 
 // A chart is left out if no job has its metrics. `train` and `eval` name those of each kind of row.
 const CHARTS = [
-  { title: "Loss", train: "loss", eval: "eval_objective", isLarge: true },
+  { title: "Reward", train: "reward", eval: "eval_reward", leads: true },
+  { title: "Preference accuracy", train: "preference_accuracy", eval: "eval_preference_accuracy", isShare: true, leads: true },
+  { title: "Tokens in an answer", train: "answer_length", startsAtZero: true },
+  { title: "Answers that were cut off", train: "cut_off_share", isShare: true, startsAtZero: true },
+  { title: "Groups with no signal", train: "no_signal_share", isShare: true, startsAtZero: true },
+  { title: "Answers that a grader failed on", train: "failed_share", isShare: true, startsAtZero: true },
+  { title: "Groups that were resampled", train: "resampled_groups", startsAtZero: true },
+  { title: "Tokens that were clipped", train: "clipped_share", isShare: true, startsAtZero: true },
+  { title: "Margin", train: "margin", eval: "eval_margin" },
+  { title: "Loss", train: "loss", eval: "eval_objective", leads: true },
+  { title: "Reward of the chosen answers", train: "chosen_reward", eval: "eval_chosen_reward" },
+  { title: "Reward of the rejected answers", train: "rejected_reward", eval: "eval_rejected_reward" },
+  { title: "KL divergence from the starting model", train: "kl", eval: "eval_kl" },
   { title: "Cross-entropy", train: "cross_entropy", eval: "eval_loss" },
   { title: "Cross-entropy at GEM's temperature", eval: "eval_tempered_loss" },
   { title: "Token accuracy", train: "accuracy", eval: "eval_accuracy", isShare: true },
@@ -29,16 +42,45 @@ const KINDS = { train: "Training", eval: "Held out", all: "All", computed: "Comp
 export const seriesColour = (index) => `series-${index + 1}`;
 
 const SCORE = "eval_score_";
+const REWARD = "reward_";
 
-/** The graders' charts come after the loss. Jobs can give one name to graders of different ranges. */
-function withScores(jobs, results) {
-  const metrics = new Set(results.flatMap(({ curves }) => Object.keys(curves).filter((name) => name.startsWith(SCORE))));
-  const chartOf = (metric) => {
-    const name = metric.slice(SCORE.length);
-    const scored = jobs.filter((job, index) => results[index].curves[metric]);
-    return { title: `Score: ${name}`, eval: metric, isShare: scored.every((job) => isShare(job.spec, name)) };
+/** Without what says nothing of such a job, and with GRPO's held-out reward under one name. */
+function telling({ spec }, curves, isAlone) {
+  if (!isPostTraining(spec)) return curves;
+  const { accuracy, eval_accuracy, eval_perplexity, ...kept } = curves;
+  if (!hasRewards(spec)) return kept;
+  const name = rewardName(spec);
+  kept.eval_reward = kept[SCORE + name];
+  // A lone grader's chart would repeat the reward's, but other jobs may have that grader too.
+  if (name === "reward" || (isAlone && !spec.loss.overlong_tokens)) for (const prefix of [SCORE, REWARD]) delete kept[prefix + name];
+  if (!kept.failed_share?.max.some(Boolean)) delete kept.failed_share;
+  return kept;
+}
+
+/** Jobs can give one name to graders of different ranges. */
+function scoreCharts(jobs, results) {
+  const namesIn = ({ curves }) =>
+    [SCORE, REWARD].flatMap((prefix) => Object.keys(curves).filter((key) => key.startsWith(prefix)).map((key) => key.slice(prefix.length)));
+  const chartOf = (name) => {
+    const scored = jobs.filter((job, index) => namesIn(results[index]).includes(name));
+    return { title: `Score: ${name}`, train: REWARD + name, eval: SCORE + name, isShare: scored.every((job) => isShare(job.spec, name)) };
   };
-  return CHARTS.toSpliced(1, 0, ...[...metrics].sort().map(chartOf));
+  return [...new Set(results.flatMap(namesIn))].sort().map(chartOf);
+}
+
+/** In the words of the jobs' loss. */
+function titled(chart, jobs) {
+  if (!jobs.every(({ spec }) => feedbackOf(spec) && feedbackOf(spec) === feedbackOf(jobs[0].spec))) return chart;
+  const [better, worse] = sidesOf(jobs[0].spec);
+  const title = chart.eval === "eval_loss" ? `${chart.title} of the chosen answers` : chart.title;
+  return { ...chart, title: title.replace("chosen", better).replace("rejected", worse) };
+}
+
+/** The first chart that can lead is the large one, and the graders' come after it. */
+function chartsFor(jobs, results) {
+  const lead = CHARTS.find((chart) => chart.leads && results.some(({ curves }) => curves[chart.train] || curves[chart.eval]));
+  const others = CHARTS.filter((chart) => chart !== lead).map((chart) => titled(chart, jobs));
+  return [...(lead ? [{ ...lead, isLarge: true }] : []), ...scoreCharts(jobs, results), ...others];
 }
 
 const metricsOf = (chart) => Object.keys(KINDS).filter((kind) => chart[kind]).map((kind) => [kind, chart[kind]]);
@@ -68,10 +110,12 @@ function chartsOfSeveral(charts, results, labels) {
   const chartOf = (chart, [kind, name]) => ({
     ...chart,
     title: kind === "train" ? chart.title : `${chart.title}, ${KINDS[kind].toLowerCase()}`,
-    isLarge: name === "loss",
+    // A step's reward or accuracy is that of a few rows, so jobs are told apart by the held-out one.
+    isLarge: chart.isLarge && kind === (chart.train === "loss" ? "train" : "eval"),
     lines: labels.map((label, index) => ({ label, colour: seriesColour(index), curve: results[index].curves[name] })),
   });
-  return charts.flatMap((chart) => metricsOf(chart).map((metric) => chartOf(chart, metric)));
+  const all = charts.flatMap((chart) => metricsOf(chart).map((metric) => chartOf(chart, metric)));
+  return all.sort((one, other) => Boolean(other.isLarge) - Boolean(one.isLarge));
 }
 
 function StepRange({ range, onChange }) {
@@ -107,8 +151,9 @@ export function Curves({ jobs, labels }) {
   }
   const polled = usePolling(load, [range[0], range[1]], 1);
 
-  function show(results) {
-    const known = withScores(jobs, results);
+  function show(loaded) {
+    const results = loaded.map((result, index) => ({ ...result, curves: telling(jobs[index], result.curves, !labels) }));
+    const known = chartsFor(jobs, results);
     const charts = (labels ? chartsOfSeveral(known, results, labels) : chartsOfOne(known, results[0].curves))
       .map((chart) => ({ ...chart, lines: chart.lines.filter((line) => line.curve?.step.length) }))
       .filter((chart) => chart.lines.length && !(chart.eval === "eval_loss" && results.every(repeatsLoss)));

@@ -7,7 +7,7 @@ import numpy as np
 
 from tuneyard.core.spec import Spec
 from tuneyard.reading.records import IGNORE_INDEX, Chat, Labelled, Note, Pair, Record, Text, Tokens, UnusableRowError
-from tuneyard.reading.rows.preferences import LabelledShapes, PairShapes, identical
+from tuneyard.reading.rows.preferences import LabelledShapes, PairShapes, identical, no_shared_start
 from tuneyard.reading.rows.shapes import Shapes
 
 from ..text_encoder import TextEncoder, shared_length
@@ -55,8 +55,7 @@ class PreferenceEncoder(RowEncoder):
         self._require_room(max(map(len, sides)))
         prompt = min(shared_length(*(ids.tolist() for ids in sides)), *(len(ids) - 1 for ids in sides))
         if prompt <= len(self.encoder.leading_ids):
-            message = "the row has no prompt, and its two texts do not begin alike; name one in data.columns.prompt"
-            raise UnusableRowError("different_prompts", message)
+            no_shared_start()
         return [Tokens(ids, np.where(np.arange(len(ids)) < prompt, np.int32(IGNORE_INDEX), ids)) for ids in sides]
 
     def _require_room(self, length: int) -> None:

@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import replace
-from itertools import islice
+from itertools import dropwhile, islice
+from os.path import commonprefix
 from typing import Any
 
 from tuneyard.core.spec.graders import columns_read
@@ -11,6 +12,8 @@ from ..readers.formats import BINARY_FORMATS, ReadOptions, format_suffix, read_f
 from ..readers.tables import NoHeaderError
 from ..records import (
     IGNORED_COLUMN,
+    UNREAD_KEY,
+    WRONG_KIND,
     BadFileError,
     Chat,
     Labelled,
@@ -24,9 +27,9 @@ from ..records import (
     UnusableRowError,
     require_unicode,
 )
-from ..report import FileReport
+from ..report import FileReport, Unit
 from ..rows.columns import ColumnMap
-from ..rows.preferences import LabelledShapes, PairShapes
+from ..rows.preferences import LabelledShapes, PairShapes, identical, no_shared_start
 from ..rows.shapes import Shapes
 from .messages import ExamplePart, FilePreview, MissingColumn, PreviewOptions, PreviewRequest, PreviewRow
 
@@ -75,12 +78,13 @@ def _preview(request: PreviewRequest, *, needs_response: bool) -> FilePreview:
     # A mapping can be meant for another source, and then this one's rows are read without it.
     is_troubled = error or any(row.problem or row.notes for row in shown)
     missing = ColumnMap(given.columns).missing(names) if names and is_troubled else []
+    refusal = _refusal(rows, report.unit, shapes, given)
     return FilePreview(
-        error=_text(str(error)) if error else None if rows else "has no rows",
+        error=refusal or (_text(str(error)) if error else None if rows else "has no rows"),
         warnings=list(map(_text, report.warnings)),
         columns=list(map(_text, columns)),
         missing=[MissingColumn(part=part, column=_text(column)) for part, column in missing[:_MOST_COLUMNS]],
-        needs_mapping=bool(names) and not shapes.is_header(names),
+        needs_mapping=bool(names) and not refusal and not shapes.is_header(names),
         unit=report.unit,
         rows=shown,
     )
@@ -110,6 +114,17 @@ def _read(request: PreviewRequest, options: ReadOptions) -> tuple[list[Row], Fil
     return rows, report, None
 
 
+def _refusal(rows: list[Row], unit: Unit, shapes: Shapes, options: PreviewOptions) -> str | None:
+    """One row stops a job if it is meant for another loss, or has a key that could change what is learned."""
+    for row in rows:
+        try:
+            shapes.read(row.value, [], prefer_text=options.text_mode == "blocks")
+        except UnusableRowError as error:
+            if error.note.reason in (WRONG_KIND, UNREAD_KEY):
+                return _text(f"{unit} {row.line}: {error.note.message}")
+    return None
+
+
 def _shown(row: Row, columns: list[str], shapes: Shapes, options: PreviewOptions) -> PreviewRow:
     members = row.value if isinstance(row.value, dict) else {}
     shown = PreviewRow(line=row.line, cells=[_text(members.get(name)) for name in columns])
@@ -134,21 +149,33 @@ def _parts(record: Record) -> list[tuple[str, str]]:
     if isinstance(record, Labelled):
         return _answered(record.chat, "desirable" if record.is_desirable else "undesirable")
     if isinstance(record, Pair):
-        chosen, rejected = _answered(record.chosen, "chosen"), _answered(record.rejected, "rejected")
-        return chosen + [part for part in rejected if part[0] == "rejected"]
+        return _of_pair(record.chosen, record.rejected)
     if isinstance(record, Text):
         return [("text", record.text)]
     assert not isinstance(record, RunningText), "its first piece stands for it"
     return [("input_ids", str(record.input_ids[:_LONGEST_TEXT].tolist()))]
 
 
-def _answered(side: Chat | Text, name: str, start: int = 0) -> list[tuple[str, str]]:
+def _of_pair(chosen: Chat | Text, rejected: Chat | Text) -> list[tuple[str, str]]:
+    """What the two share, once, and then each one's own part."""
+    if isinstance(chosen, Chat) and isinstance(rejected, Chat):
+        own = dropwhile(lambda part: part[0] != "rejected", _answered(rejected, "rejected"))
+        return [*_answered(chosen, "chosen"), *own]
+    assert isinstance(chosen, Text)
+    assert isinstance(rejected, Text)
+    if chosen.text == rejected.text:
+        identical()
+    if not (shared := commonprefix([chosen.text, rejected.text])):
+        no_shared_start()
+    fork = shared.rfind(" ") + 1 or len(shared)
+    return [("text", shared[:fork]), ("chosen", chosen.text[fork:]), ("rejected", rejected.text[fork:])]
+
+
+def _answered(chat: Chat, name: str, start: int = 0) -> list[tuple[str, str]]:
     """The trained messages from `start` on go by that name. A long chat loses its beginning."""
-    if isinstance(side, Text):
-        return [(name, side.text)]
     return [
-        (name if side.trained[place] and place >= start else message["role"], _said(message))
-        for place, message in list(enumerate(side.messages))[-_MOST_MESSAGES:]
+        (name if chat.trained[place] and place >= start else message["role"], _said(message))
+        for place, message in list(enumerate(chat.messages))[-_MOST_MESSAGES:]
     ]
 
 

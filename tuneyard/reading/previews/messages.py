@@ -66,7 +66,7 @@ class FilePreview(BaseModel):
     """Long texts, long chats and wide rows are cut."""
 
     unavailable: str | None = Field(default=None, description="Why there is no preview. A job may still read the file.")
-    error: str | None = Field(default=None, description="Why a job could not read the file.")
+    error: str | None = Field(default=None, description="Why a job could not read the file, or would refuse it.")
     warnings: list[str] = []
     columns: list[str] = []
     missing: list[MissingColumn] = Field(default=[], description="Mapped, but not in the first rows.")

@@ -192,5 +192,9 @@ def identical() -> NoReturn:
     raise UnusableRowError("identical", "the chosen and the rejected answer are the same")
 
 
+def no_shared_start() -> NoReturn:
+    _different_prompts("the row has no prompt, and its two texts do not begin alike; name one in data.columns.prompt")
+
+
 def _different_prompts(message: str) -> NoReturn:
     raise UnusableRowError("different_prompts", message)
