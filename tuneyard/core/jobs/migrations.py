@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from .. import runs
 from ..spec import AnySpec, Spec
 
@@ -30,7 +32,10 @@ def as_first_read(spec: AnySpec) -> AnySpec:
     """What the first release made of the document that `spec` was parsed from."""
     if not isinstance(spec, Spec):
         return spec
-    return Spec.model_validate(with_first_defaults(spec.model_dump(mode="json", exclude_unset=True)))
+    try:
+        return Spec.model_validate(with_first_defaults(spec.model_dump(mode="json", exclude_unset=True)))
+    except ValidationError:  # It needs what came later, such as a score for its metric.
+        return spec
 
 
 def from_format_1(record: Any, **changes: Any) -> Any:
