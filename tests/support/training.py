@@ -135,8 +135,7 @@ def _rank(request, scratch, rank, before, plots):
     os.dup2(log, 1)
     os.dup2(log, 2)
     if not plots:
-        drawing._PLOTS.clear()
-        drawing._PREFERENCE_PLOTS.clear()
+        drawing.plots_of = lambda rows: {}
     if before is not None:
         before()
     status = run_rank(request, scratch, events)

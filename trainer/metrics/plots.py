@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tuneyard.core import runs
 from tuneyard.core.files import write_atomically
@@ -36,10 +36,17 @@ _PREFERENCE_PLOTS = {
     ),
 }
 _REWARD_PLOTS = {
+    "loss": ("Loss, which says little with GRPO: see the reward", {"loss": "training"}),
     "answer_length": ("Tokens in an answer", {"answer_length": "training"}),
     "entropy": ("Entropy of the sampled tokens", {"entropy": "training"}),
-    "no_signal": ("Share of groups with no signal", {"no_signal_share": "training"}),
+    "no_signal": (
+        "Groups with no signal, and answers cut off",
+        {"no_signal_share": "groups with no signal", "cut_off_share": "answers cut off"},
+    ),
 }
+_REWARD_PREFIX = "reward_"
+# They are drawn in percent, from 0 to 100.
+_SHARES = {"preference_accuracy", "no_signal_share"}
 _COLOURS = {"training": "#2a6fb0", "training cross-entropy": "#3f9b6d", "evaluation": "#d9701a"}
 
 
@@ -76,18 +83,27 @@ def draw_plots(output: Path) -> None:
     if len(rows) < 2:
         return
     (output / runs.PLOTS).mkdir(exist_ok=True)
-    plots = _PLOTS | (_PREFERENCE_PLOTS if any("preference_accuracy" in row for row in rows) else {})
-    if scores := [name for row in rows for name in row if name.startswith(runs.SCORE_PREFIX)]:
-        plots |= {"score": (f"Held-out {scores[0].removeprefix(runs.SCORE_PREFIX)}", {scores[0]: "evaluation"})}
-    if any("no_signal_share" in row for row in rows):
-        plots |= _REWARD_PLOTS | {
-            "reward": ("Reward", {"reward": "training"} | dict.fromkeys(scores[:1], "evaluation"))
-        }
-        plots = {name: plot for name, plot in plots.items() if name not in ("score", "accuracy")}
-    for name, (title, legends) in plots.items():
+    for name, (title, legends) in plots_of(rows).items():
         image = io.BytesIO()
         build_figure(title, legends, rows).savefig(image, format="png", dpi=110)
         write_atomically(output / runs.PLOTS / f"{name}.png", image.getvalue())
+
+
+def plots_of(rows: list[Row]) -> dict[str, tuple[str, dict[str, str]]]:
+    """Those that suit the run's loss."""
+    metrics = dict.fromkeys(name for row in rows for name in row)
+    score = next((name for name in metrics if name.startswith(runs.SCORE_PREFIX)), None)
+    held_out = {score: "evaluation"} if score else {}
+    # Token accuracy means nothing where the answers are not there to be copied.
+    general = {name: plot for name, plot in _PLOTS.items() if name != "accuracy"}
+    if "no_signal_share" in metrics:
+        graders = {name: name.removeprefix(_REWARD_PREFIX) for name in metrics if name.startswith(_REWARD_PREFIX)}
+        by_grader = {"reward_by_grader": ("Each grader's score in training", graders)} if len(graders) > 1 else {}
+        return general | _REWARD_PLOTS | {"reward": ("Reward", {"reward": "training"} | held_out)} | by_grader
+    scored = {"score": (f"Held-out {score.removeprefix(runs.SCORE_PREFIX)}", held_out)} if score else {}
+    if metrics.keys() & _PREFERENCE_PLOTS["preference_accuracy"][1]:
+        return general | _PREFERENCE_PLOTS | scored
+    return _PLOTS | scored
 
 
 def build_figure(title: str, legends: dict[str, str], rows: list[Row]) -> Figure:
@@ -97,14 +113,19 @@ def build_figure(title: str, legends: dict[str, str], rows: list[Row]) -> Figure
     for metric, legend in legends.items():
         if points := [(row["step"], row[metric]) for row in rows if metric in row]:
             marker = "o" if len(points) <= 50 else None
-            axes.plot(*zip(*points, strict=True), label=legend, color=_COLOURS[legend], marker=marker, ms=3, lw=1.3)
+            colour = _COLOURS.get(legend)
+            axes.plot(*zip(*points, strict=True), label=legend, color=colour, marker=marker, ms=3, lw=1.3)
     axes.set(title=title, xlabel="Step")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.ticklabel_format(axis="y", scilimits=(-3, 6), useOffset=False)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    if len(legends) == 1:
+    if _SHARES & legends.keys():
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif len(legends) == 1:
         axes.set_ylim(min(0, axes.dataLim.y0 * 1.05), axes.get_ylim()[1] * 1.05)
-    else:
-        axes.legend(frameon=False)
+    if len(legends) > 1 and axes.lines:
+        # Named outright, or a grader whose name begins with an underscore would be left out.
+        axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines], frameon=False)
     return figure

@@ -165,7 +165,7 @@ def _of_pair(chosen: Chat | Text, rejected: Chat | Text) -> list[tuple[str, str]
     assert isinstance(rejected, Text)
     if chosen.text == rejected.text:
         identical()
-    if not (shared := commonprefix([chosen.text, rejected.text])):
+    if not (shared := commonprefix([chosen.text, rejected.text])):  # noqa: RUF071 They are not paths.
         no_shared_start()
     fork = shared.rfind(" ") + 1 or len(shared)
     return [("text", shared[:fork]), ("chosen", chosen.text[fork:]), ("rejected", rejected.text[fork:])]
