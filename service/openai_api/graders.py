@@ -31,18 +31,11 @@ def judges_for(project: str, endpoints: Mapping[str, Endpoint]) -> Judges:
     return {name: each.model for name, each in endpoints.items() if each.model and each.is_open_to(project)}
 
 
-def unsupported(advice: str) -> AfterValidator:
-    def check(value: object) -> None:
-        if value:
-            refuse(f"is not supported; {advice}")
-
-    return AfterValidator(check)
-
-
 class _Grader(Section):
     type: str
     name: Name | None = None
-    pass_threshold: Annotated[float | None, unsupported("the score itself is the reward, so remove it")] = None
+    pass_threshold: float | None = None
+    """It is kept, but the reward is the score itself."""
 
     def shown(self) -> Document:
         """As it was sent, where the SDK's types allow that."""

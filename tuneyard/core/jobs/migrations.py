@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from .. import runs
 from ..spec import AnySpec, Spec
 
@@ -29,12 +27,12 @@ def with_first_defaults(spec: Document) -> Document:
 
 
 def as_first_read(spec: AnySpec) -> AnySpec:
-    """What the first release made of the document that `spec` was parsed from."""
+    """What the first release made of the document that `spec` was parsed from, or `spec` if it refused that."""
     if not isinstance(spec, Spec):
         return spec
     try:
         return Spec.model_validate(with_first_defaults(spec.model_dump(mode="json", exclude_unset=True)))
-    except ValidationError:  # It needs what came later, such as a score for its metric.
+    except ValueError:  # Such as GRPO, which cannot be judged by that release's metric.
         return spec
 
 
