@@ -40,6 +40,15 @@ function keysOfLoss(spec, rows) {
   return hasRewards(spec) ? ["loss.group_size", "loss.max_new_tokens", "loss.variant", "training.learning_rate"] : [];
 }
 
+/** GRPO's variant sets the defaults of the keys that follow it, and the schema has only plain GRPO's. */
+function withVariant(spec, rows) {
+  const variant = hasRewards(spec) && spec.loss.variant;
+  if (!variant || variant === "grpo") return rows;
+  const first = rows.findIndex(({ field }) => field === "loss.variant");
+  const follows = ({ path, node }, place) => node && place > first && path[0] === "loss";
+  return rows.map((row, place) => (follows(row, place) ? { ...row, node: { ...row.node, default: undefined, unset: `as in ${variant}` } } : row));
+}
+
 function Form({ rows, spec, problems, preview, onChange }) {
   const usual = ["name", "resources.gpus_per_node", "evaluation.graders", ...fieldsSetIn(spec), ...keysOfLoss(spec, rows), ...keysToMap(preview)];
   const sectionOf = (row) => (row.path.length > 1 || row.choosesVariant ? row.path[0] : "job");
@@ -84,7 +93,7 @@ export function Editor({ schema, draft, text, original, onChange, onDiscard }) {
   const jsonInput = useRef();
   const spec = useMemo(() => parsed(text), [text]);
   const isForm = wantsForm && spec !== null;
-  const rows = spec ? rowsOf(schema, spec) : [];
+  const rows = spec ? withVariant(spec, rowsOf(schema, spec)) : [];
   const uploads = useUploads(draft, spec, (filled) => onChange(asText(filled)));
 
   const settled = useSettled(text);

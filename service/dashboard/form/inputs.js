@@ -51,11 +51,12 @@ export function VariantInput({ node, variant, value, ...attributes }) {
   return html`<${Select} options=${options} value=${variant ? fresh(variant) : (value ?? undefined)} ...${attributes} />`;
 }
 
+/** `node.unset` says what leaving the key out means, where its default depends on another. */
 export function ValueInput({ node, value, ...attributes }) {
   const given = value === null && node.isNullable && node.default == null ? undefined : value;
   if (node.kinds.length && !node.variants.length && node.kinds.every(choicesOf)) {
     const options = [...new Set([node.default, ...node.kinds.flatMap(choicesOf)])];
-    const labelled = options.map((option, index) => [option, index ? String(option) : `${option ?? "none"} (default)`]);
+    const labelled = options.map((option, index) => [option, index ? String(option) : `${option ?? node.unset ?? "none"} (default)`]);
     return html`<${Select} options=${labelled} value=${given === undefined ? node.default : given} ...${attributes} />`;
   }
   const isListOfLines = (list) => Array.isArray(list) && list.every((each) => typeof each === "string" && !each.includes("\n"));
@@ -66,6 +67,6 @@ export function ValueInput({ node, value, ...attributes }) {
   }
   const isLong = node.kinds.some((kind) => kind.maxLength > 10_000);
   const write = (each) => (each === undefined ? "" : each === null ? "null" : specValue(each));
-  return html`<${Typed} tag=${isLong ? "textarea" : "input"} placeholder=${write(node.default)}
+  return html`<${Typed} tag=${isLong ? "textarea" : "input"} placeholder=${node.unset ?? write(node.default)}
     read=${(text) => parse(text, node)} write=${write} value=${given} ...${attributes} />`;
 }

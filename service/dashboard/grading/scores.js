@@ -95,7 +95,7 @@ function PreferenceAccuracy({ job }) {
     return { model, base: base.value, format: percent, gain_interval: [model - base.value - below, model - base.value + above] };
   }
   const isPairs = feedbackOf(job.spec) === "pairs";
-  const meaning = isPairs ? "How often the chosen answer wins." : "How often an answer's label is told rightly.";
+  const meaning = isPairs ? "How often the chosen answer wins." : "How often its reward agrees with the label.";
   return html`
     <section class="score" aria-label="Preference accuracy">
       <h3>Preference accuracy<small>${meaning}</small></h3>
@@ -117,9 +117,9 @@ function howToGetScores(spec) {
     : html`No answers were graded. To score them, name ${graders}: <code>auto</code> chooses none for free text.`;
 }
 
-const Loss = ({ before, after, isTrained, note = "Cross-entropy. Lower is better." }) => html`
-  <section class="score" aria-label="Held-out loss">
-    <h3>Held-out loss<small>${note}</small></h3>
+const Loss = ({ before, after, isTrained, title = "Held-out loss", note = "Cross-entropy. Lower is better." }) => html`
+  <section class="score" aria-label=${title}>
+    <h3>${title}<small>${note}</small></h3>
     <dl>
       ${isTrained && before && html`<${Side} title="Before training" format=${number} value=${before.eval_loss} />`}
       <${Side} title=${isTrained ? "Tuned" : "Loss"} format=${number} value=${after.eval_loss} />
@@ -137,10 +137,10 @@ export function Scores({ job, report }) {
   const title = isTrained ? "Base against tuned" : "Scores";
   const preferences = after?.eval_preference_accuracy != null && html`<${PreferenceAccuracy} job=${job} />`;
   if (preferences && !scores.length) {
-    const note = `Cross-entropy of the ${sidesOf(job.spec)[0]} answers. It may rise a little.`;
+    const note = `Of the ${sidesOf(job.spec)[0]} answers. It may rise a little.`;
     return html`
       <${Card} title=${title}>
-        ${preferences}<${Loss} before=${before} after=${after} note=${note} isTrained />
+        ${preferences}<${Loss} before=${before} after=${after} title="Cross-entropy" note=${note} isTrained />
         <small>Figures are the exported model's. Ranges are 95% confidence intervals.</small>
       <//>
     `;

@@ -50,7 +50,7 @@ function Preferences({ judged, spec }) {
   `;
 }
 
-function Split({ title, split, job }) {
+function Split({ title, split, job, isMain }) {
   const optional = { Truncated: "truncated", Dropped: "dropped", "Held out": "held_out", Repeated: "duplicates", "Past max_examples": "past_max_examples", "Left out by weight": "left_out_by_weight" };
   const figures = [
     ["Rows", count(split.rows)],
@@ -68,7 +68,7 @@ function Split({ title, split, job }) {
   return html`
     <${Card} title=${title}>
       <${Figures} values=${figures} />
-      ${split.preferences && html`<${Preferences} judged=${split.preferences} spec=${job.spec} />`}
+      ${split.preferences && (isMain || split.dropped > 0) && html`<${Preferences} judged=${split.preferences} spec=${job.spec} />`}
       ${split.files.slice(0, MOST_GROUPS).map((file) => html`<small>${file.source}: ${described(file)}</small>`)}
       ${isMixed && html`<${Table} label="The mix" columns=${["Source", "Weight", "Examples", "Tokens", "Targets"]} rows=${mix} />`}
       ${rows.length > 0 && html`<${Table} label="Rows of note" columns=${["Rows", "Where", "Why"]} rows=${rows} />`}
@@ -120,7 +120,7 @@ function show(report, job) {
   const unsaid = report.warnings.filter((warning) => !job.warnings.some(({ message }) => message === warning));
   return html`
     ${unsaid.map((warning) => html`<${Notice} kind="warning">${warning}<//>`)}
-    <${Split} job=${job} title=${trains(job) ? "Training data" : "Evaluation data"} split=${report} />
+    <${Split} job=${job} title=${trains(job) ? "Training data" : "Evaluation data"} split=${report} isMain />
     ${report.previews?.length > 0 && html`<${Previews} previews=${report.previews} job=${job} />`}
     ${report.eval && html`<${Split} job=${job} title="Evaluation data" split=${report.eval} />`}
     ${report.calibration && html`<${Split} job=${job} title="Calibration data" split=${report.calibration} />`}

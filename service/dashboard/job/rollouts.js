@@ -10,8 +10,7 @@ import { readRows, useArtifact } from "./artifacts.js";
 const ROLLOUTS = "rollouts.jsonl";
 const MOST_BYTES = 16_000_000;
 
-/** It can take the focus, so that it scrolls by keyboard. */
-const Text = ({ text }) => html`<p dir="auto" tabindex="0">${text.trim() ? text : html`<span class="muted">Empty</span>`}</p>`;
+const Text = ({ text }) => html`<p dir="auto">${text.trim() ? text : html`<span class="muted">Empty</span>`}</p>`;
 
 function Answer({ rollout: { answer, reward, advantage, scores, error, tokens, finish_reason: reason }, masksCutOff }) {
   const isCutOff = reason === "length";

@@ -57,7 +57,7 @@ export const Differences = ({ label, columns, found }) => {
   return html`<${Table} class="keys" label=${label} columns=${["Key", ...columns]} rows=${rows} />`;
 };
 
-const TONES = { chosen: "good", desirable: "good", rejected: "error", undesirable: "error", expected: "note" };
+const TONES = { chosen: "good", desirable: "good", rejected: "error", undesirable: "error", expected: "expected" };
 
 /** A message's role. It stands out if it says what becomes of an answer. */
 export const Role = ({ role }) => (Object.hasOwn(TONES, role) ? html`<span class="badge ${TONES[role]}">${words(role)}</span>` : words(role));

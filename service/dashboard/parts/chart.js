@@ -104,7 +104,7 @@ function moveCursor(plot, event) {
 
 /** Each of `lines` has a `label`, a `colour` and a `curve`. `steps` are the two ends of the axis. */
 export function Chart({ title, lines, steps, isShare, format = isShare ? percent : number, isLarge, onZoom, ...scale }) {
-  const isLogarithmic = scale.isLogarithmic && !isShare;
+  const isLogarithmic = scale.isLogarithmic && !isShare && !lines.some(({ curve }) => curve.min.some((value) => value < 0));
   const holder = useRef();
   const latest = Object.assign(useRef({}).current, { steps, onZoom });
   const { isDark } = useTheme();

@@ -77,6 +77,8 @@ def test_a_dpo_jobs_pages_show_what_the_trainer_wrote(page, api, key, models, tm
         ["2", *map(percent, (last["preference_accuracy"], accuracy))]
     )
     expect(legend(page, "Margin")).to_have_text(["2", f"{last['margin']:.4g}", f"{exported.eval_margin:.4g}"])
+    field(page, "Logarithmic").check()
+    expect(legend(page, "Reward of the rejected answers").last).to_have_text(f"{exported.eval_rejected_reward:.4g}")
     expect(page.get_by_text("Token accuracy")).to_have_count(0)
     expect(link(page, "Rollouts")).to_have_count(0)
 
@@ -210,9 +212,15 @@ def test_a_finished_job_starts_one_on_weighted_rewards_from_its_model(page, api,
     field(page, "loss.rewards.1.weight").fill("0.25")
     page.get_by_role("combobox", name="loss.rewards.1", exact=True).select_option(label="regex")
     field(page, "loss.rewards.1.pattern").fill("^b")
+    field(page, "loss.variant").select_option(label="dapo")
+    page.get_by_role("group", name="Loss", exact=True).get_by_role("button", name="more").last.click()
+    masks = field(page, "loss.mask_cut_off")
+    expect(masks.locator("option:checked")).to_have_text("as in dapo (default)")
+    masks.select_option(label="false")
     button(page, "Start the job").click()
     expect(link(page, "Rollouts")).to_be_visible()
     spec = api.call("GET", "/jobs", key).json()["data"][0]["spec"]
     assert (spec["name"], spec["model"], spec["data"]["system"]) == ("first-grpo", f"job:{first.id}", "Be brief.")
+    assert (spec["loss"]["resample"], spec["loss"]["mask_cut_off"]) == (3, False)
     assert (spec["adapter"]["rank"], spec["adapter"]["dropout"]) == (4, 0)
     assert [(each["type"], each["weight"]) for each in spec["loss"]["rewards"]] == [("exact_match", 1), ("regex", 0.25)]

@@ -19,7 +19,7 @@ from tests.support.rows import chat_rows, merged, read_jsonl, write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
 from tuneyard.trainer.export.writing import export_checkpoint
-from tuneyard.trainer.metrics.plots import build_figure
+from tuneyard.trainer.metrics.plots import build_figure, plots_of
 
 
 @torch.no_grad()
@@ -190,6 +190,13 @@ def test_a_run_leaves_plots_a_summary_and_a_resolved_spec(models, rows, data, ou
     assert "auto" not in json.dumps(resolved["spec"] | {"model": "", "data": ""})
     assert (resolved["spec"]["training"]["learning_rate"], resolved["spec"]["data"]["max_length"]) == (2e-5, None)
     assert resolved["versions"]["torch"] == torch.__version__
+
+
+def test_each_reward_has_a_named_line_and_preferences_have_no_token_accuracy():
+    rows = [{"step": 1, "no_signal_share": 0, "reward": 2, "reward__a": 1, "reward_training": 0.5}]
+    (axes,) = build_figure(*plots_of(rows)["reward_by_grader"], rows).axes
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_a", "training"]
+    assert ["accuracy" in plots_of([{name: 1}]) for name in ("loss", "preference_accuracy")] == [True, False]
 
 
 def test_a_plot_draws_each_metric_at_its_own_steps():

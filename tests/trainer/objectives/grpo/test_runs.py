@@ -111,7 +111,7 @@ def test_the_held_out_reward_rises_and_a_task_that_is_learned_ends_as_a_success(
     assert "| `reward` |" in (out / "model/README.md").read_text()
     if adapter is None:
         assert run.column("no_signal_share")[-3:] == [1, 1, 1]
-        assert (out / runs.PLOTS / "reward.png").exists()
+        assert [(out / runs.PLOTS / f"{name}.png").exists() for name in ("reward", "accuracy")] == [True, False]
 
 
 def test_a_run_with_no_signal_fails_and_says_why_or_if_it_is_short_warns(grpo_spec, tmp_path):
