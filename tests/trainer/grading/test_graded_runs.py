@@ -162,7 +162,7 @@ def test_a_run_waits_out_its_metric_s_outage_but_not_an_answer_that_is_always_re
     assert (score.count, score.failed, score.base_count) == (6, 3, 9)
 
 
-def evaluation_of(model, data, output, **more):
+def evaluation_of(model, data, output, /, **more):
     document = {"kind": "evaluate", "model": str(model), "data": {"eval": str(data)} | more.pop("data", {})} | more
     prepared = run_stage(request_for(document, output, Stage.PREPARE))
     return run_stage(request_for(document, output)) if isinstance(prepared.outcome, runs.Finished) else prepared
@@ -219,6 +219,10 @@ def test_a_table_of_prompts_is_evaluated_unless_the_spec_maps_answers_that_it_la
 def test_an_evaluation_names_its_own_keys_and_leaves_a_run_s_folder_alone(tuned, tmp_path, out):
     model, summary = tuned.output / runs.MODEL, (tuned.output / runs.SUMMARY).read_bytes()
     assert "data.eval has no rows" in evaluation_of(model, write_jsonl(tmp_path / "a.jsonl", []), out).failure.message
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}])
+    message = evaluation_of(model, pairs, tmp_path / "pairs").failure.message
+    assert "to score the better answers alone" in message
+    assert "loss.type" not in message
     data = write_jsonl(tmp_path / "b.jsonl", tickets(2))
     assert evaluation_of(model, data, tuned.output).failure.code is ErrorCode.RESUME_MISMATCH
     assert (tuned.output / runs.SUMMARY).read_bytes() == summary

@@ -1,6 +1,7 @@
 """The stage before the GPUs: read the model's settings and the data, as training would, and fetch the weights."""
 
 import logging
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -71,7 +72,10 @@ def prepare_evaluation(request: RunRequest, reporter: Reporter, *, writes: bool)
 
 
 def _as_evaluation(message: str) -> str:
-    return message.replace("data.train", "data.eval")
+    """The messages about data are written for training, and this kind of job has no loss to set."""
+    return re.sub(r"set loss\.type to [^;]*?, or to train (only )?on ", r"to score \1", message).replace(
+        "data.train", "data.eval"
+    )
 
 
 def _may_be_prompts(spec: EvaluateSpec, error: RunError, reports: list[DataReport]) -> bool:
