@@ -70,7 +70,7 @@ class OpenAIDpo(Section):
 
 
 class OpenAIReinforcement(Section):
-    grader: OpenAIGrader
+    grader: OpenAIGrader | None = None
     hyperparameters: OpenAIReinforcementHyperparameters | None = None
     response_format: Annotated[
         dict[str, Any] | None,
@@ -79,23 +79,25 @@ class OpenAIReinforcement(Section):
 
 
 class OpenAIMethod(Section):
-    type: MethodName
+    type: Annotated[str, Field(examples=[*UNIT_RATES])]
     supervised: OpenAISupervised | None = None
     dpo: OpenAIDpo | None = None
     reinforcement: OpenAIReinforcement | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.type not in UNIT_RATES:
+            refuse(f'{self.type[:64]!r} is not supported; use "supervised", "dpo" or "reinforcement"', key="type")
         for name in UNIT_RATES:
-            if name != self.type and getattr(self, name) is not None:
+            if name != self.type and (section := getattr(self, name)) is not None and section.model_fields_set:
                 refuse(f'does not apply to the type "{self.type}"; remove it or change that', key=name)
-        if self.type == "reinforcement" and self.reinforcement is None:
+        if self.type == "reinforcement" and not (self.reinforcement and self.reinforcement.grader):
             refuse("is required, with a grader", key="reinforcement")
         return self
 
     @property
     def hyperparameters(self) -> OpenAIHyperparameters | None:
-        own = self.supervised or self.dpo or self.reinforcement
+        own = getattr(self, self.type)
         return own.hyperparameters if own else None
 
 

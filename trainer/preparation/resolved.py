@@ -34,6 +34,7 @@ _FREE_KEYS = (
     *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep"),
     *("evaluation.prompts", "evaluation.sampling"),
 )
+_CHOSEN_LATE = ("training.precision", "evaluation.max_answer_tokens")
 
 
 class ResolvedSpec(BaseModel):
@@ -69,8 +70,8 @@ class ResolvedSpec(BaseModel):
     def differences(self, earlier: "ResolvedSpec") -> list[str]:
         """What would make this run's result differ from the earlier one's, apart from the data."""
         before, after = _deciding_values(earlier.spec), _deciding_values(self.spec)
-        if before["training.precision"] == "auto":  # Prepared, but never on the hardware that trains it.
-            before["training.precision"] = after["training.precision"]
+        # A run may have been prepared but never on the hardware that trains it, or begun before there were graders.
+        before |= {key: after[key] for key in _CHOSEN_LATE if before[key] == "auto"}
         changes = [
             f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
             for key in sorted(before.keys() | after.keys())
