@@ -33,6 +33,7 @@ _GUIDES = {
     "Checkpointing": "[Checkpoints](outputs.md#checkpoints)",
     "Evaluation": "[Evaluating a model](evaluation.md)",
     "EvaluateSpec": "[Evaluating without training](evaluation.md#evaluating-without-training)",
+    "ServeSpec": "[Chatting with a model](chat.md#servers)",
     "Resources": "[GPUs and memory](choosing-settings.md#gpus-and-memory) and [Scheduling](scheduling.md)",
     "Profile": "[Output files](outputs.md)",
 }

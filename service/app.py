@@ -23,6 +23,7 @@ from tuneyard.core.store.sweep_store import SweepStore
 from .access.directory import Directory
 from .access.gate import Gate
 from .access.settings import AccessSettings
+from .backend.channels import Channels
 from .backend.context import Backend
 from .backend.links import Links
 from .backend.polling import JobReader
@@ -80,6 +81,7 @@ def create_app(settings: Settings, redis_url: str, *, is_exposed: bool = False) 
         yield
         stop.set()
         await backend.reader.close()
+        await backend.channels.close()
 
     app = DocumentedApp(
         title="Tuneyard",
@@ -112,6 +114,7 @@ def _backend(settings: Settings, redis_url: str, access: AccessSettings) -> Back
         store=store,
         storage=storage,
         reader=reader,
+        channels=Channels(redis_url, _REDIS_TIMEOUT_SECONDS),
         directory=Directory(storage, client, access.default_limits),
         usage_archive=UsageArchive(storage, client),
         links=Links(client),

@@ -14,6 +14,7 @@ from .scheduling.scheduler import Scheduler
 from .sweeps.stopping import EarlyStopper
 from .upkeep import retention
 from .upkeep.periodic import repeat
+from .upkeep.servers import tend_servers
 from .upkeep.spec_review import SpecReview
 from .webhooks.outbox import Outbox
 from .webhooks.sender import WebhookSender
@@ -40,6 +41,7 @@ def start_upkeep(backend: Backend, redis_url: str, senders: Sequence[WebhookSend
     repeat("Reviewing refused specs", SpecReview(Locator(settings, storage, store)).review, 1, stop)
     repeat("Cancelling sweeps", store.finish_cancellations, 1, stop)
     repeat("Stopping hopeless members", EarlyStopper(store, storage.outputs, backend.evidence).review, 2, stop)
+    repeat("Clearing away servers", partial(tend_servers, store), 2, stop)
     repeat("Clearing leftovers", partial(storage.clear_leftovers, _LEFTOVER_SECONDS), _LEFTOVER_SECONDS, stop)
     if (days := settings.checkpoint_retention_days) is not None:
         expire = partial(retention.expire_checkpoints, store, storage, days)

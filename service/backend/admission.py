@@ -11,13 +11,14 @@ from tuneyard.core.jobs.records import JobRecord, is_id, new_id
 from tuneyard.core.jobs.sweep_request import Planned, SweepRequest, blaming
 from tuneyard.core.jobs.sweeps import SweepRecord
 from tuneyard.core.jobs.transitions import JobStateError
-from tuneyard.core.spec import AnySpec, Resources
+from tuneyard.core.spec import AnySpec, Resources, ServeSpec
 from tuneyard.core.spec.parsing import SpecError
 from tuneyard.core.storage import Storage
 from tuneyard.core.storage.places import Input, Place
 
 from ..access.limits import allowed_priority, check_priority, check_queue, check_room, check_size
 from .context import Backend
+from .serving import check_server
 
 
 def check(spec: AnySpec, project: str, backend: Backend) -> None:
@@ -39,6 +40,8 @@ def _check_room(jobs: int, project: str, backend: Backend) -> None:
 
 def _check_inputs(spec: AnySpec, project: str, backend: Backend) -> None:
     """An empty file among others does a job no harm."""
+    if isinstance(spec, ServeSpec):
+        check_server(spec)
     inputs = _locate(spec, project, backend)
     for field, sources in spec.data_sources.items():
         if all(isinstance(each, str) and is_id("file", each) and _is_empty(inputs[each].place) for each in sources):
@@ -60,6 +63,8 @@ def submit(spec: AnySpec, project: str, idempotency_key: str | None, backend: Ba
         check(spec, project, backend)
         job = store.submit(new_id("job"), spec, idempotency_key, project)
     if not was_made_from(job, spec, backend.storage):
+        if spec.is_server and job.spec.is_server and job.spec.model_options.name == spec.model_options.name:
+            raise JobStateError(f"{job.id} serves that model already. Cancel it, and submit this once it has ended.")
         raise JobStateError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
     return job
 
@@ -83,6 +88,8 @@ def _check_members(members: list[Planned], project: str, backend: Backend) -> No
     located = set()
     for values, spec in members:
         with blaming(values):
+            if spec.is_server:
+                raise SpecError.at("kind", "has no result for a sweep to compare; submit it as a job")
             _check_demands(spec, project, backend)
             # These keys name no input, and are the ones that most sweeps vary.
             if (inputs := spec.model_dump_json(exclude={"name", "training", "adapter"})) not in located:

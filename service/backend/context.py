@@ -20,6 +20,7 @@ from ..sweeps.evidence import Evidence
 from ..upkeep.redis_disk import RedisDisk
 from ..upkeep.storage_use import StorageUse
 from ..upkeep.usage_archive import UsageArchive
+from .channels import Channels
 from .links import Links
 from .polling import JobReader
 from .watching import JobWatcher
@@ -31,6 +32,7 @@ class Backend:
     store: SweepStore
     storage: Storage
     reader: JobReader
+    channels: Channels
     directory: Directory
     usage_archive: UsageArchive
     links: Links

@@ -22,6 +22,7 @@ from tuneyard.core.spec.parsing import MAX_PROBLEMS, Problem, SpecError
 from tuneyard.core.store.job_store import UnknownJobError
 from tuneyard.core.store.sweep_store import UnknownSweepError
 
+from .chat_errors import ChatError
 from .openai_errors import is_openai_path, openai_error_response
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,10 @@ def install_error_handlers(app: FastAPI) -> None:
     async def invalid_request(request: Request, error: RequestValidationError) -> JSONResponse:
         problems = [_problem(each) for each in error.errors()[:MAX_PROBLEMS]]
         return _respond(request, 422, "\n".join(map(str, problems)), problems=problems)
+
+    @app.exception_handler(ChatError)
+    async def no_answer(_: Request, error: ChatError) -> JSONResponse:
+        return error.response()
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> JSONResponse:

@@ -3,15 +3,17 @@
 from fastapi import APIRouter, HTTPException, Request
 
 from ..http.openai_errors import PREFIX
-from . import checkpoints, events, files, jobs
+from . import chat, checkpoints, events, files, jobs, models
 
 router = APIRouter(prefix=PREFIX, tags=["openai"])
 
-for routes in (files, jobs, events, checkpoints):
+for routes in (files, jobs, events, checkpoints, models, chat):
     router.include_router(routes.router)
 
 
 @router.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)
 async def refuse_the_rest(path: str, request: Request) -> None:
-    message = "is not supported. Of OpenAI's API, this service has files and supervised fine-tuning jobs."
+    message = (
+        "is not supported. Of OpenAI's API, this service has files, fine-tuning jobs, models and chat completions."
+    )
     raise HTTPException(404, f"{request.method} {PREFIX}/{path[:200]} {message}")

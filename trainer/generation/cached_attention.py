@@ -38,6 +38,14 @@ class KeyValueCache:
         for stored in self.layers.values():
             stored[:] = [part.index_select(0, rows) for part in stored]
 
+    def extend(self, other: "KeyValueCache") -> None:
+        """Take its rows too, after these."""
+        self.rows, self.width = self.rows + other.rows, max(self.width, other.width)
+        for layer, stored in self.layers.items():
+            for number, parts in enumerate(zip(stored, other.layers[layer], strict=True)):
+                room = max(part.shape[2] for part in parts)
+                stored[number] = torch.cat([F.pad(part, (0, 0, 0, room - part.shape[2])) for part in parts])
+
     def add(self, layer: torch.nn.Module, *parts: Tensor) -> list[Tensor]:
         """Store keys and values `[tokens, key heads, size]`, and return all of the layer's."""
         if layer not in self.layers:

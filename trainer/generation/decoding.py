@@ -37,6 +37,7 @@ class SeededDraws:
     repetition_penalty: float = 1
     # If given, it gets the entropy behind each draw, by the request's seed followed by the token's place in its answer.
     entropies: dict[tuple[int, ...], float] | None = None
+    top_k: int = 0  # 0 keeps all.
     is_batched: ClassVar[bool] = True
 
     def draws(self, requests: Sequence[Request]) -> Tensor:
@@ -69,6 +70,8 @@ class SeededDraws:
         """For each row, the token at which the cumulative probability passes its draw from [0, 1)."""
         if self.temperature == 0:
             return logits.argmax(-1)
+        if 0 < self.top_k < logits.shape[-1]:
+            logits = logits.where(logits >= logits.topk(self.top_k).values[:, -1:], -torch.inf)
         probabilities = torch.softmax(logits.double() / self.temperature, -1)
         if self.top_p < 1:
             descending, order = probabilities.sort(-1, descending=True)

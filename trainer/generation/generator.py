@@ -30,17 +30,16 @@ OnToken = Callable[[Tensor], None]
 _LARGEST_BATCH = 256
 
 
-def most_at_once(model: PreTrainedModel, longest: int, host_bytes: int) -> int:
-    """As many requests of `longest` tokens as half of the free memory holds. A rank on a CPU may hold `host_bytes`."""
-    config, device = model.config.get_text_config(), model.device
+def free_bytes(device: torch.device, host_bytes: int) -> int:
+    """A rank on a CPU may hold `host_bytes`."""
     if device.type == "cpu":
-        free = host_bytes - psutil.Process().memory_info().rss
-    else:
-        free = (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        return int(host_bytes - psutil.Process().memory_info().rss)
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def most_at_once(model: PreTrainedModel, longest: int, host_bytes: int) -> int:
+    """As many requests of `longest` tokens as half of the free memory holds."""
+    config, free = model.config.get_text_config(), free_bytes(model.device, host_bytes)
     # Keys and values for every block, and room for one block's work on the whole prompt.
     values = longest * (2 * config.num_hidden_layers * attention_heads(config).key_width + 16 * config.hidden_size)
     return int(max(1, min(_LARGEST_BATCH, free // (2 * values * model.dtype.itemsize))))

@@ -60,12 +60,47 @@ def decode(
                 tokens, draws, seen = tokens[rows], draws[:, rows], seen[rows]
                 cache.keep(rows)
             # A finished row stays where it is, or it could run past the model's context.
-            places = torch.tensor([len(requests[each].prompt) + len(answers[each]) - 1 for each in batch])
-            cache.width, places = int(places.max()) + 1, places.to(device)
-            cache.expect(torch.arange(len(batch), device=device), places)
-            inputs = {"input_ids": tokens[:, None], "position_ids": places[:, None]}
-            logits = model(**inputs, use_cache=False, key_value_cache=cache).logits[:, 0]
+            places = [len(requests[each].prompt) + len(answers[each]) - 1 for each in batch]
+            logits = _read_tokens(model, tokens, places, cache)
     return answers
+
+
+class Batch:
+    """Rows that can join and leave between any two tokens."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._cache, self._lengths = model, KeyValueCache(0, 0), list[int]()
+
+    @torch.no_grad()
+    def read(self, prompt: Sequence[int]) -> Tensor:
+        """Begin with one row, and return the logits that follow it."""
+        self._cache, self._lengths = KeyValueCache(1, len(prompt)), [len(prompt)]
+        with using_attention(self._model, cached_attention.NAME):
+            return _read_prompts(self._model, [prompt], self._cache)[0]
+
+    def extend(self, other: "Batch") -> None:
+        self._cache.extend(other._cache)
+        self._lengths += other._lengths
+
+    def keep(self, rows: list[int]) -> None:
+        self._cache.keep(torch.tensor(rows, device=self._model.device))
+        self._lengths = [self._lengths[row] for row in rows]
+
+    @torch.no_grad()
+    def step(self, tokens: list[int]) -> Tensor:
+        """Add a token to each row, and return the logits that follow."""
+        places, self._lengths = self._lengths, [length + 1 for length in self._lengths]
+        with using_attention(self._model, cached_attention.NAME):
+            return _read_tokens(self._model, torch.tensor(tokens, device=self._model.device), places, self._cache)
+
+
+def _read_tokens(model: PreTrainedModel, tokens: Tensor, places: list[int], cache: KeyValueCache) -> Tensor:
+    """One for each row of the cache."""
+    cache.width, positions = max(places) + 1, torch.tensor(places, device=model.device)
+    cache.expect(torch.arange(len(places), device=model.device), positions)
+    inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
+    logits: Tensor = model(**inputs, use_cache=False, key_value_cache=cache).logits[:, 0]
+    return logits
 
 
 def _read_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]], cache: KeyValueCache) -> Tensor:

@@ -12,10 +12,11 @@ from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 
 from ._client import Client
 from ._errors import AccessError, ClientError, ConflictError, InvalidRequestError, NotFoundError, UnavailableError
-from ._results import Event, Job, Sweep, SweepSummary, Worker
+from ._results import Answer, Event, Job, Sweep, SweepSummary, Worker
 
 __all__ = [
     "AccessError",
+    "Answer",
     "ApiKey",
     "Artifact",
     "Client",

@@ -13,10 +13,11 @@ from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 from tuneyard.core.settings import Settings
 
 from . import _transfers
+from ._chats import stream_answer
 from ._connection import Connection, route
 from ._errors import ConflictError, InvalidRequestError, NotFoundError
 from ._events import follow_events
-from ._results import Event, Job, Result, Sweep, SweepSummary, Worker, parse
+from ._results import Answer, Event, Job, Result, Sweep, SweepSummary, Worker, parse
 from ._transfers import OnProgress
 
 _Watched = TypeVar("_Watched", Job, Sweep)
@@ -170,6 +171,23 @@ class Client:
         chosen = _transfers.choose(job_id, available, [paths] if isinstance(paths, str) else paths)
         _transfers.refuse_to_mix(Path(folder), available, chosen)
         return _transfers.download(self._connection, job_id, chosen, Path(folder), on_progress or _ignore)
+
+    def chat(
+        self,
+        model: str,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        on_text: Callable[[str], None] | None = None,
+        **options: Any,
+    ) -> Answer:
+        """The text that `job:<id>` answers. `on_text` gets it as it comes. It is not repeated after an error.
+
+        `options` are the other keys of `POST /v1/chat/completions`. For tool calls, use OpenAI's SDK.
+        """
+        if options.get("tools"):
+            raise InvalidRequestError("This gives only text. For tools, use OpenAI's SDK.", code="invalid_request")
+        body = {"model": model, "messages": list(map(dict, messages))} | options
+        return stream_answer(self._connection, body, on_text)
 
     def submit_sweep(
         self, spec: Mapping[str, Any], vary: Mapping[str, Any], *, idempotency_key: str | None = None, **options: Any

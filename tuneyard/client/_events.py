@@ -19,7 +19,7 @@ def follow_events(connection: Connection, job_id: str) -> Iterator[Event]:
             with connection.stream(
                 "GET", route("jobs", job_id, "events"), headers=headers, timeout=_SILENCE_SECONDS
             ) as response:
-                for message in _messages(response.iter_bytes()):
+                for message in messages_in(response.iter_bytes()):
                     outage.end()
                     if "id" in message:
                         event = parse(Event, json.loads(message["data"]))
@@ -33,7 +33,7 @@ def follow_events(connection: Connection, job_id: str) -> Iterator[Event]:
             outage.wait_or_raise(error)
 
 
-def _messages(chunks: Iterable[bytes]) -> Iterator[dict[str, str]]:
+def messages_in(chunks: Iterable[bytes]) -> Iterator[dict[str, str]]:
     """Split as bytes: text would also be split at the U+2028 that a message may hold."""
     pending = b""
     for chunk in chunks:

@@ -56,6 +56,13 @@ class Sweep(SweepSummary, sweeps.SweepView):
     stop_early: dict[str, Any] | None
 
 
+class Answer(BaseModel):
+    text: str
+    is_cut_off: bool = Field(description="By `max_tokens`, or by the end of the model's context.")
+    prompt_tokens: int
+    completion_tokens: int
+
+
 def parse(kind: type[Result], document: object) -> Result:
     try:
         return kind.model_validate(document)

@@ -13,7 +13,7 @@ from .errors import Failure, Work
 from .hardware import Machine, host_memory_mib
 from .redaction import Redactor
 from .settings import DEFAULT_STALL_SECONDS, CacheSettings, PreparationLimits
-from .spec import AnySpec, BaseSpec, Resources, Stage
+from .spec import AnySpec, BaseSpec, ModelOptions, Resources, Stage
 
 MODEL = "model"
 ADAPTER = "adapter"
@@ -141,6 +141,14 @@ class Rendezvous(BaseModel):
     port: int
 
 
+class StartingModel(BaseModel):
+    """What a served job was trained from."""
+
+    options: ModelOptions
+    content_hash: str | None = None  # Of a folder, as it was then.
+    problem: str | None = None  # Why the worker could not get it.
+
+
 class RunRequest(BaseModel):
     stage: Stage
     spec: AnySpec
@@ -166,6 +174,8 @@ class RunRequest(BaseModel):
     shares_output: bool = True
     # The job's so far, for the export's summary.
     warnings: list[JobWarning] = []
+    # For a `serve` job.
+    base: StartingModel | None = None
 
     def spec_as(self, kind: type[_Kind]) -> _Kind:
         """For the code that runs that kind of job."""

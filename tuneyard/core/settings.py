@@ -17,6 +17,7 @@ from .hardware import host_memory_mib
 from .hosts import DEFAULT_PORT
 from .spec.resources import DEFAULT_POOL, Device, Pool
 from .spec.s3_urls import SCHEME, S3Url
+from .spec.serving import DEFAULT_IDLE_SECONDS, IdleSeconds
 
 DEFAULT_STALL_SECONDS = 600
 
@@ -125,6 +126,8 @@ class Settings(FromEnvironment):
     priority_between_projects: bool = False
     manage_redis: bool = False
     gpu_pools: Annotated[list[Pool], NoDecode, SPLIT_WORDS] = []
+    chat_wait_seconds: float = Field(default=50, ge=1)
+    chat_idle_seconds: IdleSeconds = DEFAULT_IDLE_SECONDS
 
     stop_grace_seconds: float = Field(default=120, ge=0)
     stall_seconds: float = Field(default=DEFAULT_STALL_SECONDS, ge=2)

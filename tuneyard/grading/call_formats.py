@@ -179,16 +179,32 @@ _READERS = {re.compile(opening): read for opening, read in _FORMS.items()}
 # Llama 3 writes nothing but the JSON.
 _BARE = re.compile(r'\s*+\[?\s*+\{\s*+"(?:name|type|id|function|arguments|parameters)"')
 _BARE_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*+:\s*+["{]')
+# What some forms write before their first call, such as a tag around them all.
+_LEAD = re.compile(r"(?:(?:<\|channel\|>\w{1,20}|<[^<>/]{1,40}>)\s{0,9}){1,4}$")
+
+
+def _is_bare(text: str) -> bool:
+    return bool(_BARE.match(text) and _BARE_ARGUMENTS.search(text))
+
+
+def _first_opening(text: str) -> re.Match[str] | None:
+    return min(filter(None, (each.search(text) for each in _READERS)), key=re.Match.start, default=None)
+
+
+def text_before_calls(text: str) -> str:
+    if _is_bare(text):
+        return ""
+    return _LEAD.sub("", text[: first.start()]) if (first := _first_opening(text)) else text
 
 
 def find_calls(text: str) -> list[Call] | None:
     """None if a call is begun but malformed."""
     cursor, calls = _Cursor(text), []
     try:
-        if _BARE.match(text) and _BARE_ARGUMENTS.search(text):
+        if _is_bare(text):
             while cursor.take(r";?\s*+(?=[\[{])"):
                 calls += _from_json(cursor.json())
-        elif first := min(filter(None, (each.search(text) for each in _READERS)), key=re.Match.start, default=None):
+        elif first := _first_opening(text):
             while opening := first.re.search(text, cursor.at):
                 cursor.at = opening.end()
                 calls += _READERS[first.re](cursor, *opening.groups())

@@ -16,6 +16,7 @@ from tuneyard.core.inputs.locations import Locator
 from tuneyard.core.jobs import transitions
 from tuneyard.core.jobs.transitions import StaleLeaseError
 from tuneyard.core.redaction import Redactor
+from tuneyard.core.redis import keys
 from tuneyard.core.runs import Failed, Finished, Outcome, Rendezvous, RunRequest, Stopped
 from tuneyard.core.spec import Stage
 from tuneyard.core.spec.parsing import SpecError
@@ -29,6 +30,8 @@ from ..tracking.following import Tracking
 from . import blame, machines
 from .inputs import fetch_inputs
 from .lease_holder import LeaseHolder
+from .relay import Relay
+from .serving import fetch_base
 from .storage_watch import StorageWatch
 from .supervision import Supervisor
 from .workspace import Workspace, open_scratch, open_workspace
@@ -121,6 +124,11 @@ class _Attempt:
             workspace = cleanup.enter_context((open_scratch if only_plans else open_workspace)(host, holder))
             self._output = None if only_plans else holder.job.output
             request = self._request(locations, workspace)
+            if request.spec.is_server:
+                base, more = holder.while_renewing(partial(fetch_base, host, holder.job, fetcher), unless_stopped=True)
+                request = request.model_copy(update={"base": base, "locations": more | locations})
+                relay = Relay(host.store.channels, keys.chats(holder.job.id, holder.lease.token))
+                listener = cleanup.enter_context(relay).rank_end
             if (server := host.fork_server) is not None:
                 holder.while_renewing(lambda: server.await_imports(holder.retry_budget.check), unless_stopped=True)
             with self._tracking(workspace) as tracking:
@@ -138,7 +146,7 @@ class _Attempt:
             return outcome
 
     def _tracking(self, workspace: Workspace) -> AbstractContextManager[Tracking | None]:
-        if self._holder.node > 0 or self._holder.lease.stage is not Stage.RUN:
+        if self._holder.node > 0 or self._holder.lease.stage is not Stage.RUN or self._holder.job.spec.is_server:
             return nullcontext()
         return Tracking(self._holder.job, workspace.folder, self._host.settings.pass_env)
 

@@ -28,6 +28,8 @@ T = TypeVar("T")
 RENEW_EVERY_SECONDS = 0.5
 
 _CANCEL_GRACE_SECONDS = 15
+# For the answers that are under way.
+_SERVER_GRACE_SECONDS = 5
 
 
 class LeaseHolder:
@@ -108,6 +110,8 @@ class LeaseHolder:
     def grace_seconds(self) -> float:
         """How long a stop may take."""
         grace = self.host.settings.stop_grace_seconds
+        if self.job.spec.is_server:
+            return min(grace, _SERVER_GRACE_SECONDS)
         return min(grace, _CANCEL_GRACE_SECONDS) if self.job.cancel_requested else grace
 
     def _retry_seconds(self) -> float:

@@ -32,7 +32,8 @@ class Blockers:
         if self._is_rate_limited and ticket.uses_hub and ticket.stage is Stage.PREPARE:
             return _RATE_LIMITED
         # One that has begun is let finish: it is its own checkpoints that take the room.
-        return _OVER_LIMIT if ticket.project in self._full_projects and not ticket.has_trained else None
+        takes_room = not ticket.has_trained and not ticket.is_server
+        return _OVER_LIMIT if ticket.project in self._full_projects and takes_room else None
 
 
 def fault_of(workers: Sequence[WorkerRecord]) -> Waiting | None:

@@ -1,17 +1,18 @@
 """One round: each waiting job, in its turn, gets its workers or a reason to wait."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from tuneyard.core.hardware import Machine
-from tuneyard.core.jobs.leases import Ticket
+from tuneyard.core.jobs.leases import SERVER_PRIORITY, Ticket
 from tuneyard.core.jobs.records import Waiting, WaitingCode
 from tuneyard.core.jobs.workers import WorkerRecord
 from tuneyard.core.spec import Stage
 
+from . import servers
 from .fair_queue import FairQueue
 from .fleet import Lane, Node, NodeGroup, groups_by_lane
 from .outages import Blockers, fault_of
@@ -23,6 +24,10 @@ from .quotas import Quotas
 _PREEMPTION_SEARCHES = 4
 
 _PREEMPTING = Waiting(code=WaitingCode.PREEMPTING, message="Other jobs are saving checkpoints, to make room for it.")
+_DISPLACING = Waiting(code=WaitingCode.PREEMPTING, message="A job that serves chats is giving its slot up to it.")
+_NO_SPARE_SLOT = Waiting(
+    code=WaitingCode.BUSY, message="Every slot of its pool is in use or kept for training, which goes first."
+)
 _NEXT = Waiting(code=WaitingCode.BUSY, message="It is next in its pool, and slots are kept for it as they free up.")
 _BEHIND = Waiting(code=WaitingCode.BUSY, message="The slots are in use, or kept for a job ahead of it.")
 _NEXT_FOR_MEMORY, _BEHIND_FOR_MEMORY = (
@@ -84,7 +89,7 @@ def place(
     ready: defaultdict[Lane | None, list[Ticket]] = defaultdict(list)
     holding: defaultdict[Lane | None, list[Ticket]] = defaultdict(list)
     order, blockers = [], Blockers(tickets, now, full_projects)
-    for ticket in queued:
+    for ticket in (each for each in queued if not each.is_server):
         lane = round_.lane(ticket)
         if (
             reason := _parent_job(ticket, unfinished)
@@ -95,7 +100,7 @@ def place(
         else:
             ready[lane].append(ticket)
             order.append(lane)
-    for ticket in running:
+    for ticket in (each for each in running if not each.is_server):
         holding[round_.lane(ticket)].append(ticket)
     between = priority_between_projects or preempt
     queues = {
@@ -112,6 +117,9 @@ def place(
             queue.skipped()
         elif turn := queue.started():
             plan.turns[ticket.job_id] = turn
+    for ticket in (each for each in queued if each.is_server):
+        if reason := blockers.reason(ticket) or round_.serve(ticket):
+            plan.waiting[ticket.job_id] = reason
     return plan
 
 
@@ -143,8 +151,11 @@ class _Round:
         self._too_small: dict[tuple[int, tuple[Machine, ...]], frozenset[str]] = {}
 
         self._searches_left = _PREEMPTION_SEARCHES if preempt else 0
-        self._lowest_priority = min((ticket.priority for ticket in running), default=0)
-        self._leaving = leaving_jobs(running) if preempt else set()
+        self._lowest_priority = min((ticket.priority for ticket in running if not ticket.is_server), default=0)
+        self._servers = [ticket for ticket in running if ticket.is_server]
+        self._leaving = leaving_jobs(running if preempt else self._servers)
+        # The servers whose part of a quota, or whose slot, a waiting job counts on.
+        self._promised: set[str] = set()
         self._preparers = Preparers(self._trusted, (each for each in running if not each.stage.holds_slots))
 
     def lane(self, ticket: Ticket) -> Lane | None:
@@ -171,9 +182,8 @@ class _Round:
         return self._refused[shape] if self._quotas.allows(ticket) else self._quotas.reason(ticket)
 
     def train(self, ticket: Ticket, lane: Lane) -> Waiting | None:
-        if not self._quotas.allows(ticket):  # It keeps no slots idle and preempts nothing.
-            self._quotas.keep_turn(ticket)
-            return self._quotas.reason(ticket)
+        if not self._quotas.allows(ticket):  # It keeps no slots idle, and preempts only servers.
+            return self._over_quota(ticket)
         shape = (lane, ticket.slots, ticket.nodes, ticket.too_small)
         if reason := self._refused.get(shape):
             return reason
@@ -189,6 +199,8 @@ class _Round:
                 groups, shunned = others, twice
         if self._start(ticket, groups, shunned):
             return None
+        if self._servers and self._evict(ticket, groups, shunned, SERVER_PRIORITY + 1, self._leaving_servers()):
+            return _DISPLACING
         if self._preempt(ticket, groups, shunned):
             return _PREEMPTING
         behind, first = (_BEHIND_FOR_MEMORY, _NEXT_FOR_MEMORY) if too_small else (_BEHIND, _NEXT)
@@ -201,6 +213,40 @@ class _Round:
         choices = [(group, group.nearest(ticket, shunned)) for group in groups]
         self._hold(ticket, *max(choices, key=lambda each: sum(min(len(node.free), ticket.slots) for node in each[1])))
         return first
+
+    def serve(self, ticket: Ticket) -> Waiting | None:
+        """After all training, in the slots that are left over or that another server can spare."""
+        lane = self.lane(ticket)
+        assert lane is not None
+        if reason := self.admit(ticket, lane):
+            return reason
+        if not self._quotas.allows(ticket):
+            return self._over_quota(ticket)
+        groups, shunned = self._groups[lane, ticket.slots, ticket.nodes, ticket.too_small], self._ruled_out(ticket)
+        if self._start(ticket, groups, shunned):
+            return None
+        nodes = (node for group in groups for node in group.nodes if not node.is_held and node.name not in shunned)
+        tenants = (tenant for node in nodes for tenant, _ in node.tenants if tenant.job_id not in self._promised)
+        if (victim := servers.for_server(ticket, tenants, self._leaving)) is None:
+            self._quotas.pass_over(ticket)
+            return _NO_SPARE_SLOT
+        self._stop([victim], ticket)
+        self._quotas.take(ticket)
+        return _DISPLACING
+
+    def _over_quota(self, ticket: Ticket) -> Waiting:
+        unpromised = (each for each in self._servers if each.job_id not in self._promised)
+        victims = servers.for_quota(ticket, self._quotas.lacking(ticket), unpromised, self._leaving)
+        self._quotas.keep_turn(ticket)
+        self._stop(victims or [], ticket)
+        return _DISPLACING if victims else self._quotas.reason(ticket)
+
+    def _stop(self, victims: Iterable[Ticket], ticket: Ticket) -> None:
+        for victim in victims:
+            self._promised.add(victim.job_id)
+            if victim.job_id not in self._leaving:
+                self._leaving.add(victim.job_id)
+                self.plan.preemptions.append(Preemption(victim, ticket))
 
     def _ruled_out(self, ticket: Ticket) -> frozenset[str]:
         """The workers that have too little memory for it."""
@@ -233,16 +279,20 @@ class _Round:
         if not self._searches_left or ticket.priority <= self._lowest_priority:
             return False
         self._searches_left -= 1
-        choices = [
-            (group, found) for group in groups if (found := cheapest_evictions(group, ticket, shunned, self._leaving))
-        ]
+        return self._evict(ticket, groups, shunned, ticket.priority, self._leaving)
+
+    def _leaving_servers(self) -> set[str]:
+        return self._leaving.intersection(each.job_id for each in self._servers)
+
+    def _evict(
+        self, ticket: Ticket, groups: list[NodeGroup], shunned: Collection[str], below: int, leaving: Collection[str]
+    ) -> bool:
+        searches = ((group, cheapest_evictions(group, ticket, shunned, leaving, below)) for group in groups)
+        choices = [(group, found) for group, found in searches if found]
         if not choices:
             return False
         group, evictions = min(choices, key=lambda choice: choice[1][-1].cost)
-        for victim in (victim for eviction in evictions for victim in eviction.victims):
-            if victim.job_id not in self._leaving:
-                self._leaving.add(victim.job_id)
-                self.plan.preemptions.append(Preemption(victim, ticket))
+        self._stop((victim for eviction in evictions for victim in eviction.victims), ticket)
         self._hold(ticket, group, [eviction.node for eviction in evictions])
         return True
 

@@ -16,12 +16,12 @@ class Eviction(NamedTuple):
     victims: list[Ticket]
 
 
-def _eviction(node: Node, ticket: Ticket, leaving: Collection[str]) -> Eviction | None:
+def _eviction(node: Node, ticket: Ticket, leaving: Collection[str], below: int) -> Eviction | None:
     lacking, lesser = ticket.slots - len(node.free), []
     for tenant, slots in node.tenants:
         if tenant.job_id in leaving:
             lacking -= slots
-        elif tenant.priority < ticket.priority:
+        elif tenant.priority < below:
             lesser.append((tenant.priority, -tenant.sequence, slots, tenant))
     if lacking <= 0:
         return Eviction((float("-inf"), 0), node, [])
@@ -45,10 +45,13 @@ def leaving_jobs(running: Collection[Ticket]) -> set[str]:
 
 
 def cheapest_evictions(
-    group: NodeGroup, ticket: Ticket, shunned: Collection[str], leaving: Collection[str]
+    group: NodeGroup, ticket: Ticket, shunned: Collection[str], leaving: Collection[str], below: int
 ) -> list[Eviction] | None:
-    """One per node of the job, or None: nothing is preempted unless that makes room for all of it."""
+    """One per node of the job, or None: nothing is preempted unless that makes room for all of it.
+
+    Victims have a priority `below` the given one.
+    """
     suited = (node for node in group.nodes if node.size >= ticket.slots and not node.is_held)
-    possible = (each for node in suited if node.name not in shunned and (each := _eviction(node, ticket, leaving)))
+    possible = filter(None, (_eviction(node, ticket, leaving, below) for node in suited if node.name not in shunned))
     evictions = nsmallest(ticket.nodes, possible, key=lambda eviction: eviction.cost)
     return evictions if len(evictions) == ticket.nodes else None

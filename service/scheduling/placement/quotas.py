@@ -33,14 +33,21 @@ class Quotas:
         return fits
 
     def allows(self, ticket: Ticket) -> bool:
+        return self.lacking(ticket) <= 0
+
+    def lacking(self, ticket: Ticket) -> int:
         left = self._left.get(ticket.project)
-        return left is None or ticket.total_slots <= left - self._kept_from(ticket)
+        return 0 if left is None else ticket.total_slots + self._kept_from(ticket) - left
 
     def take(self, ticket: Ticket) -> None:
         if ticket.project in self._left:
             self._left[ticket.project] -= ticket.total_slots
-            if self._first.get(ticket.project) is ticket:
-                self._first[ticket.project] = None
+            self.pass_over(ticket)
+
+    def pass_over(self, ticket: Ticket) -> None:
+        """Keep nothing for it."""
+        if self._first.get(ticket.project) is ticket:
+            self._first[ticket.project] = None
 
     def keep_turn(self, ticket: Ticket) -> None:
         """Or the project's smaller jobs would take its quota as it frees up, for ever."""

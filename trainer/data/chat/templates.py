@@ -82,7 +82,9 @@ def as_defaults(options: Mapping[str, Any]) -> str:
 class ChatTemplate:
     """Renders as `apply_chat_template` does, but the same on any day: a resumed job must see the same tokens."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Options = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: Options = None, *, at_fixed_date: bool = True
+    ) -> None:
         self.tokenizer = tokenizer
         self.options = dict(options or {})
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -94,10 +96,10 @@ class ChatTemplate:
         named: dict[str, str] = source if isinstance(source, dict) else {"default": source}
         plain = named.get("default") or next(iter(named.values()))
         originals = (plain, named.get("tool_use", plain))
-        self.sources = tuple(
+        dated = tuple(
             _CLOCK.sub(lambda call: json.dumps(FIXED_DATE.strftime(call[2])), original) for original in originals
         )
-        self.reads_clock = self.sources != originals
+        self.sources, self.reads_clock = dated if at_fixed_date else originals, dated != originals
 
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self.sources)

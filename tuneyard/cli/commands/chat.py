@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +21,8 @@ from ..terminal.extras import require
 if TYPE_CHECKING:
     from tuneyard.trainer.generation.conversation import Conversation
 
+    from ..remote.chatting import RemoteConversation
+
 _MODEL = "model"
 _CLEAR = "/clear"
 
@@ -33,10 +34,11 @@ def _complete(context: click.Context, argument: click.Parameter, begun: str) -> 
 @click.command()
 @click.argument("name", metavar="MODEL", shell_complete=_complete)
 @click.argument("prompt", required=False)
-@click.option("--system", help="The system message.")
+@click.option("--system", help="The system message. [default: a job's data.system]")
 @click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy. [default: the model's]")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=512, show_default=True)
 @click.option("--raw", is_flag=True, help="Continue each prompt as plain text, even if the model has a chat template.")
+@click.option("--base", is_flag=True, help="Talk to the model that the job started from.")
 @trust_option
 def chat(
     name: str,
@@ -45,22 +47,23 @@ def chat(
     temperature: float | None,
     max_new_tokens: int,
     raw: bool,
+    base: bool,
     trust_remote_code: bool,
 ) -> None:
     """Talk to a finished model.
 
-    MODEL is a run's or a model's folder, or a job. With PROMPT, it answers that and ends.
+    MODEL is a job or JOB@STEP, which the service runs, or a run's or a model's folder, which runs here.
+    With PROMPT, it answers that and ends.
     A model without a chat template continues each prompt as text.
     """
-    require("worker")
-    is_job = looks_like_job(name) and not Path(name).exists()
-    with _fetched_model(name) if is_job else nullcontext(_local_model(Path(name))) as folder:
-        from tuneyard.trainer.runtime.libraries import importing
-
-        with importing():
-            from tuneyard.trainer.generation.conversation import Conversation
-
-        conversation = Conversation(folder, system=system, raw=raw, trust_remote_code=trust_remote_code)
+    job, _, step = name.partition("@")
+    conversation: Conversation | RemoteConversation
+    if looks_like_job(job) and not Path(name).exists():
+        conversation = _on_the_service(job, step, base, system, raw)
+    elif base:
+        raise click.ClickException("--base is for a job; name the base model's own folder instead")
+    else:
+        conversation = _on_this_machine(Path(name), system, raw, trust_remote_code)
     if prompt is None and sys.stdin.isatty():
         _converse(conversation, temperature, max_new_tokens)
     else:
@@ -81,26 +84,29 @@ def _local_model(folder: Path) -> Path:
     raise click.ClickException(f"{folder} holds no model; name a finished run's folder, or the {_MODEL}/ in it")
 
 
-@contextmanager
-def _fetched_model(name: str) -> Iterator[Path]:
-    """Needed only until it is loaded, so a terminal that is closed in mid-chat leaves nothing behind."""
-    from tuneyard.core.settings import Settings
+def _on_this_machine(folder: Path, system: str | None, raw: bool, trust_remote_code: bool) -> Conversation:
+    require("worker")
+    from tuneyard.trainer.runtime.libraries import importing
 
-    from ..terminal.progress import transfer_bar
+    folder = _local_model(folder)
+    with importing():
+        from tuneyard.trainer.generation.conversation import Conversation
+
+    return Conversation(folder, system=system, raw=raw, trust_remote_code=trust_remote_code)
+
+
+def _on_the_service(name: str, step: str, base: bool, system: str | None, raw: bool) -> RemoteConversation:
+    from ..remote.chatting import RemoteConversation
 
     client = connect()
     job = client.job(find_job(client, name))
-    if job.status != "succeeded":
-        raise click.ClickException(f"{job.id} is {job.status}; only a job that has succeeded has a model")
-    # Not in /tmp, which is often memory.
-    (cache := Settings().cache).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="chat-", dir=cache, ignore_cleanup_errors=True) as folder:
-        with transfer_bar(f"Downloading {job.id}") as on_progress:
-            client.download(job.id, folder, paths=[_MODEL], on_progress=on_progress)
-        yield Path(folder, _MODEL)
+    model = f"job:{job.id}" + (f"@{step}" if step else "") + (":base" if base else "")
+    trained_with = job.spec.get("data", {}).get("system")
+    return RemoteConversation(client, model, system=system, job_system=trained_with, raw=raw)
 
 
-def _converse(conversation: Conversation, temperature: float | None, max_new_tokens: int) -> None:
+def _converse(conversation: Conversation | RemoteConversation, temperature: float | None, max_new_tokens: int) -> None:
+    from tuneyard.client import ClientError
     from tuneyard.core.errors import RunError
 
     what = f"{_CLEAR} starts anew" if conversation.is_chat else "It continues your text"
@@ -113,8 +119,8 @@ def _converse(conversation: Conversation, temperature: float | None, max_new_tok
             _answer(conversation, text, temperature, max_new_tokens)
         except KeyboardInterrupt:
             click.echo()
-        except RunError as error:
-            click.echo(f"Error: {error}", err=True)
+        except (RunError, ClientError) as error:
+            click.echo(printable_lines(f"Error: {error}"), err=True)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -134,7 +140,9 @@ def _typed_lines() -> Iterator[str]:
                 yield text
 
 
-def _answer(conversation: Conversation, text: str, temperature: float | None, max_new_tokens: int) -> None:
+def _answer(
+    conversation: Conversation | RemoteConversation, text: str, temperature: float | None, max_new_tokens: int
+) -> None:
     def write(piece: str) -> None:
         click.echo(printable_lines(piece), nl=False)
 

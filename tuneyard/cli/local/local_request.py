@@ -25,6 +25,8 @@ _RETRY_SECONDS = 60
 
 def local_request(file: SpecFile, output: Path, *, needs_weights: bool = True) -> RunRequest:
     spec, locations, settings = file.spec, dict(file.paths), Settings()
+    if spec.is_server:
+        raise SpecError.at("kind", "needs the service; to try a model here, use `tuneyard chat`")
     if problems := grader_problems(spec.named_graders, settings.grader_endpoints, project=None):
         raise SpecError(*problems)
     for field, sources in spec.data_sources.items():

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import runs
@@ -36,9 +36,13 @@ class Locator:
     settings: Settings
     storage: Storage
     store: JobStore
+    # A server needs its model now, and only until it has loaded it.
+    is_for_server: bool = False
 
     def locate(self, spec: BaseSpec, project: str) -> dict[str, Input]:
         """What is behind each name in the spec. Hub ids have nothing, nor has a job that is yet to finish."""
+        if spec.is_server and not self.is_for_server:
+            return replace(self, is_for_server=True).locate(spec, project)
         inputs: dict[str, Input] = {}
         problems = list(self._unavailable_options(spec))
         problems += grader_problems(spec.named_graders, self.settings.grader_endpoints, project)
@@ -180,10 +184,10 @@ class Locator:
             raise _RefusedError(f"{job_id} is of the kind {job.spec.kind}, which makes no model; name another job")
         outputs = self.storage.outputs
         if step is None:
-            if job.status.has_ended and job.status is not Status.SUCCEEDED:
+            if (job.status.has_ended or self.is_for_server) and job.status is not Status.SUCCEEDED:
                 raise _RefusedError(f"{job_id} is {job.status} and has no model; name a checkpoint as job:<id>@<step>")
             return outputs.place(job, runs.MODEL) if job.output and job.status.has_ended else None
-        if not job.status.has_ended:
+        if not job.status.has_ended and not self.is_for_server:
             raise _RefusedError(f"{job_id} may still rotate its checkpoints away; wait for its end, or cancel it")
         kept = [str(number) for number in outputs.checkpoint_steps(job)]
         if step.lstrip("0") not in kept:

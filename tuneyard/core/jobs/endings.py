@@ -21,10 +21,16 @@ _BECAUSE = {
     StopReason.PREEMPTION: "a job of higher priority needs its place",
     None: "its ranks were sent SIGTERM",
 }
+_SERVER_BECAUSE = _BECAUSE | {
+    StopReason.PREEMPTION: "another job needs its slot",
+    StopReason.TIME_LIMIT: "it has reached its time limit",
+}
 
 
 def conclude(job: JobRecord, now: float, lease: Lease) -> JobChange:
     outcome, (culprit, failed) = lease.members[0].outcome, _cause(lease)
+    if job.spec.is_server and not (failed and failed.has_remedy(job.avoid)):
+        return _close_server(job, now, lease, failed)
     if isinstance(outcome, Finished) and lease.stage is not Stage.PREPARE:
         job.summary, job.drops_precomputed, job.cancel_reason = outcome.summary, True, None
         result = job.spec.result
@@ -59,6 +65,17 @@ def conclude(job: JobRecord, now: float, lease: Lease) -> JobChange:
     if not is_remedied and (last := _count(job, now, failure, culprit)):
         return fail(job, now, last)
     return JobChange(EventType.REQUEUED, f"{ended} ended with {failure.code}: {failure.message}", failure.code)
+
+
+def _close_server(job: JobRecord, now: float, lease: Lease, failed: Failed | None) -> JobChange:
+    """It has nothing to go on from. Its callers are told why it ended, and the next chat starts another."""
+    if job.cancel_requested:
+        return cancelled(job, now)
+    if failed is not None and lease.stop is None:
+        return fail(job, now, failed.failure)
+    if isinstance(lease.members[0].outcome, Finished):
+        return _end(job, now, Status.SUCCEEDED, "It ended, as it had no more chats.")
+    return _end(job, now, Status.SUCCEEDED, f"It ended because {_SERVER_BECAUSE[lease.stop]}.", lease.stop)
 
 
 def _remedy(job: JobRecord, failed: Failed) -> bool:

@@ -17,6 +17,10 @@ from ..spec.resources import Device
 from .projects import DEFAULT_PROJECT
 
 
+# Below any that a spec can have.
+SERVER_PRIORITY = -10_000
+
+
 class StopReason(StrEnum):
     """Why a healthy attempt is asked to save a checkpoint and end."""
 
@@ -107,6 +111,9 @@ class Ticket:
     rate_limited_until: float = 0
     is_refused: bool = False
     sweep: str | None = None
+    is_server: bool = False
+    # Whether that server gives its slot up to another.
+    has_had_turn: bool = False
 
     @property
     def total_slots(self) -> int:

@@ -13,9 +13,12 @@ from ..hardware import Machine
 from ..runs import FastPath, JobWarning, Phase, Progress, Summary
 from ..spec import AnySpec, HubDataset, Resources
 from ..spec.s3_urls import SCHEME
-from .leases import Lease, StopReason, Ticket
+from .leases import SERVER_PRIORITY, Lease, StopReason, Ticket
 from .migrations import from_format_1
 from .projects import DEFAULT_PROJECT
+
+# For this long, a server that is never idle keeps its slot from other servers.
+_SERVER_TURN_SECONDS = 300
 
 
 def new_id(kind: Literal["job", "file", "key", "sweep"]) -> str:
@@ -229,6 +232,12 @@ class JobRecord(JobView):
         return [parent for name in self.spec.model_names if (parent := parse_job_reference(name))]
 
     @property
+    def has_had_turn(self) -> bool:
+        """Of a server. It is in the phase `waiting` while it has no chat."""
+        is_overdue = self.phase is Phase.GENERATING and self.running_seconds >= _SERVER_TURN_SECONDS
+        return self.status is Status.RUNNING and (self.phase is Phase.WAITING or is_overdue)
+
+    @property
     def uses_hub(self) -> bool:
         sources = (source for named in self.spec.data_sources.values() for source in named)
         models = (options.name for options in self.spec.models.values())
@@ -237,19 +246,19 @@ class JobRecord(JobView):
         )
 
     def ticket(self) -> Ticket:
-        resources = self.spec.resources
+        resources, is_server = self.spec.resources, self.spec.is_server
         stage = self.spec.first_attempt_stage if self.prepared else self.spec.stages[0]
         return Ticket(
             job_id=self.id,
             sequence=self.sequence,
-            priority=self.spec.priority,
+            priority=SERVER_PRIORITY if is_server else self.spec.priority,
             stage=stage,
             pool=resources.pool,
             nodes=resources.nodes if stage.holds_slots else 1,
             slots=resources.gpus_per_node if stage.holds_slots else 0,
             paused=self.status is Status.PAUSED,
             not_before=self.not_before,
-            parents=tuple(job_id for job_id, _ in self.parents),
+            parents=() if is_server else tuple(job_id for job_id, _ in self.parents),
             suspects=(*self.suspects, *(name for name in self.outage_workers if name not in self.suspects)),
             lease=self.lease,
             project=self.project,
@@ -262,6 +271,8 @@ class JobRecord(JobView):
             rate_limited_until=self.rate_limited_until,
             is_refused=self.is_refused,
             sweep=self.sweep,
+            is_server=is_server,
+            has_had_turn=is_server and self.has_had_turn,
         )
 
 

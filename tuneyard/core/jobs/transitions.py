@@ -82,9 +82,9 @@ def renew(
         _clock(job, lease, now)
         limit = job.spec.resources.time_limit_minutes
         if limit is not None and job.running_seconds >= 60 * limit and lease.stop is not StopReason.TIME_LIMIT:
-            return _ask_to_stop(lease, StopReason.TIME_LIMIT, "The time limit is reached.")
+            return _ask_to_stop(job, lease, StopReason.TIME_LIMIT, "The time limit is reached.")
     if is_draining and lease.stop is None:
-        return _ask_to_stop(lease, StopReason.DRAIN, f"The worker {worker} is shutting down.")
+        return _ask_to_stop(job, lease, StopReason.DRAIN, f"The worker {worker} is shutting down.")
     return None
 
 
@@ -172,8 +172,9 @@ def preempt(job: JobRecord, now: float, *, token: int, in_favour_of: str | None)
     lease = job.lease
     if lease is None or lease.token != token or lease.stop is not None or lease.stage is Stage.EXPORT:
         raise JobStateError(f"{job.id} is not training, or is already stopping.")
-    message = f"{in_favour_of or 'A job of another project'} has a higher priority."
-    return _ask_to_stop(lease, StopReason.PREEMPTION, message) if lease.has_started else _withdraw(job, message)
+    claim = "needs its slot" if job.spec.is_server else "has a higher priority"
+    message = f"{in_favour_of or 'A job of another project'} {claim}."
+    return _ask_to_stop(job, lease, StopReason.PREEMPTION, message) if lease.has_started else _withdraw(job, message)
 
 
 def evict(job: JobRecord, now: float, *, token: int, worker: str) -> JobChange:
@@ -182,7 +183,7 @@ def evict(job: JobRecord, now: float, *, token: int, worker: str) -> JobChange:
     if lease.stop is not None:
         raise JobStateError(f"{job.id} is already stopping.")
     message = f"The worker {worker} is drained."
-    return _ask_to_stop(lease, StopReason.DRAIN, message) if lease.has_started else _withdraw(job, message)
+    return _ask_to_stop(job, lease, StopReason.DRAIN, message) if lease.has_started else _withdraw(job, message)
 
 
 def cancel(job: JobRecord, now: float, *, reason: CancelReason | None = None) -> JobChange | None:
@@ -210,6 +211,7 @@ def stop_early(
 
 
 def pause(job: JobRecord, now: float) -> JobChange | None:
+    _refuse_server(job)
     if job.status.has_ended or job.cancel_requested:
         state = job.status if job.status.has_ended else "being cancelled"
         raise JobStateError(f"{job.id} is {state}. Only a queued or running job can be paused.")
@@ -231,6 +233,7 @@ def resume(
     on_gpus: bool = False,
 ) -> JobChange:
     """Where its memory is in question, a job is prepared again before it takes a GPU."""
+    _refuse_server(job)
     if job.status not in (Status.PAUSED, Status.FAILED, Status.CANCELLED):
         is_stopping = job.stop_reason in (StopReason.PAUSE, StopReason.CANCEL)
         advice = "Wait until it has stopped." if is_stopping else "Only a paused, failed or cancelled job can resume."
@@ -261,6 +264,16 @@ def forget_checkpoints(job: JobRecord, now: float, *, revision: int) -> JobChang
         raise JobStateError(f"{job.id} has changed meanwhile.")
     job.checkpoint_step = None
     return JobChange(EventType.CHECKPOINTS_EXPIRED, "Its checkpoints were deleted, having been kept for their time.")
+
+
+def give_up_waiting(job: JobRecord, now: float) -> JobChange | None:
+    """For a server that has long had no slot."""
+    return cancel(job, now) if job.is_waiting else None
+
+
+def _refuse_server(job: JobRecord) -> None:
+    if job.spec.is_server:
+        raise JobStateError(f"{job.id} serves chats, so it can only be cancelled. The next chat starts another.")
 
 
 def _part(job: JobRecord, token: int, worker: str) -> tuple[Lease, Member]:
@@ -300,9 +313,10 @@ def _clock(job: JobRecord, lease: Lease, now: float) -> None:
     lease.clocked_at = now
 
 
-def _ask_to_stop(lease: Lease, reason: StopReason, why: str) -> JobChange:
+def _ask_to_stop(job: JobRecord, lease: Lease, reason: StopReason, why: str) -> JobChange:
     lease.stop = reason
-    return JobChange(EventType.STOP_REQUESTED, f"{why} Saving a checkpoint and stopping.", reason)
+    doing = "Stopping" if job.spec.is_server else "Saving a checkpoint and stopping"
+    return JobChange(EventType.STOP_REQUESTED, f"{why} {doing}.", reason)
 
 
 def _withdraw(job: JobRecord, why: str) -> JobChange:

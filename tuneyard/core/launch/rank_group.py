@@ -65,7 +65,7 @@ class RankGroup:
         listener: socket.socket | None = None,
         fork_server: ForkServer | None = None,
     ) -> None:
-        """`listener` is the socket of the request's rendezvous, on node 0. With no `fork_server`, ranks start cold."""
+        """`listener` is where rank 0 hears of its peers, or of chats. With no `fork_server`, ranks start cold."""
         self._request = request
         self._listener = listener
         self._fork_server = fork_server

@@ -10,6 +10,7 @@ WAITING = "tuneyard:waiting"
 PLACEMENTS = "tuneyard:placements"
 WAKE = "tuneyard:wake"
 TURNS = "tuneyard:turns"
+ENDED_SERVERS = "tuneyard:ended-servers"
 # Never set. Deleting it is a write that costs nothing.
 NOTHING = "tuneyard:nothing"
 
@@ -116,6 +117,19 @@ def sweeps(project: str | None) -> str:
 
 def sweep_idempotency(key_hash: str) -> str:
     return f"tuneyard:sweep-idempotency:{key_hash}"
+
+
+def server(project: str, model: str) -> str:
+    return f"tuneyard:project:{project}:server:{digest(model)}"
+
+
+def chats(job_id: str, token: int) -> str:
+    """A channel, as is the next. Unlike a list or a stream, it leaves nothing in Redis's memory or its files."""
+    return f"{job(job_id)}:chats:{token}"
+
+
+def replies(chat_id: str) -> str:
+    return f"tuneyard:chat:{chat_id}"
 
 
 def link(token: str) -> str:

@@ -22,6 +22,7 @@ from .methods import (
 )
 from .model import ContextExtension, ModelOptions
 from .resources import Resources
+from .serving import ServeSpec
 from .training import EarlyStopping, Profile, Training
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "Profile",
     "Quantize",
     "Resources",
+    "ServeSpec",
     "SimpoLoss",
     "Source",
     "Spec",

@@ -45,6 +45,8 @@ class BaseSpec(Section):
     stages: ClassVar[tuple[Stage, ...]]
     # The artifact that the job is run for.
     result: ClassVar[str]
+    # It only lends a model to chats, so it yields to all other work, and keeps nothing from being deleted.
+    is_server: ClassVar[bool] = False
 
     version: Annotated[int, Field(ge=1, le=1), one_of("1, the only version that this release reads")] = 1
     """The spec's format."""

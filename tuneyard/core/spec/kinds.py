@@ -6,6 +6,7 @@ from .base import BaseSpec, Stage
 from .data import Data, EvaluationData, HubDataset, listed, template_name_in
 from .graders import Grader
 from .job import Spec
+from .serving import ServeSpec
 from .training import Evaluation, Grading, Training
 from .types import ByType
 
@@ -48,4 +49,4 @@ class EvaluateSpec(BaseSpec):
         return template_name_in(self.data.chat_template)
 
 
-AnySpec = Annotated[Spec | EvaluateSpec, ByType(default="train", key="kind")]
+AnySpec = Annotated[Spec | EvaluateSpec | ServeSpec, ByType(default="train", key="kind")]

@@ -26,7 +26,7 @@ class Counters:
         self._redis = client
 
     def count(self, pipe: Pipeline, before: Status, job: JobRecord, change: JobChange, now: float) -> None:
-        if job.status is before:
+        if job.status is before or job.spec.is_server:
             return
         if before is Status.RUNNING:
             pipe.hincrby(keys.ATTEMPT_COUNTS, str(change.reason or change.type))

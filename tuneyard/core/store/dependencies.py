@@ -26,13 +26,15 @@ def _job_input(name: str) -> str | None:
 
 
 def _inputs(job: JobRecord) -> set[str]:
+    if job.spec.is_server:
+        return set()
     files = {name for name in job.spec.file_names if is_id("file", name)}
     return files.union(filter(None, map(_job_input, job.spec.model_names)))
 
 
 def _base(job: JobRecord) -> str | None:
     """What its checkpoints cannot be loaded without."""
-    return _job_input(job.spec.model_options.name)
+    return None if job.spec.is_server else _job_input(job.spec.model_options.name)
 
 
 def index(pipe: Pipeline, job: JobRecord, before: Status | None) -> None:

@@ -19,7 +19,7 @@ from ..redis.types import Commands, Pipeline
 from ..spec import AnySpec
 from ..spec.parsing import SPEC
 from ..text import printable
-from . import dependencies, notifications, serialization, stored_bytes, usage
+from . import dependencies, notifications, serialization, servers, stored_bytes, usage
 from .counters import Counters
 from .worker_registry import WorkerRegistry
 
@@ -72,6 +72,7 @@ class JobStore:
         self._redis = connect(url, timeout)
         self.workers = WorkerRegistry(self._redis)
         self.counters = Counters(self._redis)
+        self.channels = self._redis
         self._parsed_tickets: dict[str, Ticket] = {}
         self._spec = lru_cache(_SPECS_KEPT)(self._read_spec)
 
@@ -102,12 +103,16 @@ class JobStore:
         )
 
     def add(self, job: JobRecord) -> JobRecord:
-        """Enqueue `job` and return it, or return the job that an earlier request with the same key made."""
+        """Enqueue `job` and return it, or return the job that has the same key, or serves the same model."""
         key = keys.idempotency(job.idempotency_hash or job.id)
 
         def body(pipe: Pipeline) -> JobRecord:
             if (earlier := pipe.get(key)) and (found := self._find(pipe, earlier)):
                 return found
+            if job.spec.is_server:
+                pipe.watch(servers.key_of(job))
+                if found := servers.live(pipe, servers.key_of(job), self._find):
+                    return found
             dependencies.require_inputs(pipe, job, self._find)
             pipe.multi()
             if job.idempotency_hash is not None:
@@ -130,6 +135,13 @@ class JobStore:
     def made_with(self, idempotency_key: str, project: str) -> JobRecord | None:
         job_id = self._redis.get(keys.idempotency(key_hash(idempotency_key, project)))
         return self._find(self._redis, job_id) if job_id else None
+
+    def server_of(self, model: str, project: str) -> JobRecord | None:
+        """The unfinished job that serves it."""
+        return servers.live(self._redis, keys.server(project, model), self._find)
+
+    def servers_ended_before(self, time: float) -> list[str]:
+        return self._redis.zrangebyscore(keys.ENDED_SERVERS, "-inf", time)
 
     def get(self, job_id: str) -> JobRecord:
         return self._find(self._redis, job_id) or self._miss(job_id)
@@ -186,7 +198,7 @@ class JobStore:
                 self.counters.count(pipe, status, job, change, now)
                 stored_bytes.note_change(pipe, job.id)
             self._write(pipe, job, status)
-            if job.status.has_ended and not status.has_ended:
+            if job.status.has_ended and not status.has_ended and not job.spec.is_server:
                 notifications.announce_end(pipe, job, now)
             if is_major:
                 self._note_unsaved(pipe, job, now)
@@ -242,6 +254,8 @@ class JobStore:
                     pipe.zrem(index, job.id)
             for index in _indices(job, job.status):
                 pipe.zadd(index, {job.id: job.sequence})
+            if job.spec.is_server:
+                servers.index(pipe, job, before, [*_indices(job, None), *_indices(job, job.status)])
         if job.status.has_ended:
             pipe.hdel(keys.TICKETS, job.id)
         else:
@@ -293,7 +307,7 @@ class JobStore:
         dependencies.forget(pipe, job)
         stored_bytes.set_size(pipe, job.project, job.id, 0)
         pipe.hdel(keys.TICKETS, job.id)
-        for index in (*_indices(job, None), *_indices(job, job.status)):
+        for index in (*_indices(job, None), *_indices(job, job.status), keys.ENDED_SERVERS):
             pipe.zrem(index, job.id)
 
     def count_waiting(self, project: str) -> int:
