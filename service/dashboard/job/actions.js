@@ -42,7 +42,7 @@ function Resume({ job, onChange, onClose }) {
 const Cancel = ({ job, onChange, onClose }) => html`
   <${Dialog} title="Cancel ${jobTitle(job)}?" confirm="Cancel the job" isDangerous onClose=${onClose}
     onConfirm=${() => post(jobPath(job.id, "/cancel")).then(onChange)}>
-    <p>Its checkpoints are kept, and it can be resumed.</p>
+    <p>${job.spec.kind === "serve" ? "The next chat starts another." : "Its checkpoints are kept, and it can be resumed."}</p>
   <//>
 `;
 
@@ -61,14 +61,15 @@ export function Actions({ job, onChange }) {
   const forget = () => setAsked((open) => (open === asked ? null : open));
   const pause = () => action.start(() => post(jobPath(job.id, "/pause")).then(onChange));
   const isStopping = job.cancel_requested || job.pause_requested;
+  const serves = job.spec.kind === "serve";
   return html`
     <div class="actions">
-      ${["queued", "running"].includes(job.status) && html`<button disabled=${isStopping} onClick=${pause}>Pause</button>`}
-      ${["paused", "failed", "cancelled"].includes(job.status) && html`<button onClick=${ask(Resume)}>Resume</button>`}
+      ${["queued", "running"].includes(job.status) && !serves && html`<button disabled=${isStopping} onClick=${pause}>Pause</button>`}
+      ${["paused", "failed", "cancelled"].includes(job.status) && !serves && html`<button onClick=${ask(Resume)}>Resume</button>`}
       ${hasEnded(job)
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
-      ${job.status === "succeeded" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && !serves && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
     <${Trouble} error=${action.error} />

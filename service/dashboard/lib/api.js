@@ -8,6 +8,7 @@ export class ApiError extends Error {
   constructor(status, body) {
     super(body?.error?.message ?? (status ? `The service answered ${status}.` : "The service does not answer."));
     this.status = status;
+    this.code = body?.error?.code;
     this.problems = body?.error?.problems ?? [];
   }
 }

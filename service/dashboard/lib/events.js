@@ -5,7 +5,7 @@ import { useEffect, useReading, useRef, useState } from "./ui.js";
 const RECONNECT_MILLISECONDS = 2000;
 
 /** The messages, as many at a time as have come. The service writes each field on one line. */
-async function* batches(response) {
+export async function* batches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read; !(read = await reader.read()).done; ) {

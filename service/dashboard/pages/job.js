@@ -7,6 +7,7 @@ import { Compression } from "../job/compression.js";
 import { Data } from "../job/data.js";
 import { Downloads } from "../job/downloads.js";
 import { Log } from "../job/log.js";
+import { Playground, canChat } from "../job/playground.js";
 import { Samples } from "../job/samples.js";
 import { Spec } from "../job/spec.js";
 import { getJob } from "../lib/api.js";
@@ -25,6 +26,7 @@ const TABS = {
   curves: ({ job }) => html`<${Curves} jobs=${[job]} />`,
   log: Log,
   samples: Samples,
+  playground: Playground,
   data: Data,
   compression: Compression,
   attempts: Attempts,
@@ -38,6 +40,7 @@ function tabsOf(job) {
     answers: scoresOf(job).length > 0,
     curves: trains(job),
     samples: trains(job),
+    playground: canChat(job),
     data: trains(job) || isEvaluation,
     compression: Boolean(job.spec.compression),
   };

@@ -16,7 +16,6 @@ from ..spec import Stage
 from ..spec.resources import Device
 from .projects import DEFAULT_PROJECT
 
-
 # Below any that a spec can have.
 SERVER_PRIORITY = -10_000
 
