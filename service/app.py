@@ -33,12 +33,14 @@ from .http.errors import documented, install_error_handlers
 from .openai_api import routes as openai_routes
 from .openapi import DocumentedApp
 from .routes import (
+    aliases,
     api_keys,
     control,
     dashboard,
     events,
     files,
     jobs,
+    lineage,
     linking,
     operations,
     outputs,
@@ -98,6 +100,8 @@ def create_app(settings: Settings, redis_url: str, *, is_exposed: bool = False) 
     install_error_handlers(app)
     for routes in (jobs, control, sweeps, files, events, outputs, linking, api_keys, projects, workers, operations):
         app.include_router(routes.router)
+    app.include_router(aliases.router)
+    app.include_router(lineage.router)
     app.include_router(openai_routes.router)
     dashboard.add_to(app)
     return app

@@ -38,6 +38,7 @@ def start_upkeep(backend: Backend, redis_url: str, senders: Sequence[WebhookSend
     repeat("Keeping the GPU totals", backend.usage_archive.catch_up, 5, stop)
     repeat("Measuring what is stored", backend.storage_use.measure, 1, stop)
     repeat("Reviewing refused specs", SpecReview(Locator(settings, storage, store)).review, 1, stop)
+    repeat("Saving aliases", store.save_aliases, 1, stop)
     repeat("Cancelling sweeps", store.finish_cancellations, 1, stop)
     repeat("Stopping hopeless members", EarlyStopper(store, storage.outputs, backend.evidence).review, 2, stop)
     repeat("Clearing leftovers", partial(storage.clear_leftovers, _LEFTOVER_SECONDS), _LEFTOVER_SECONDS, stop)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tuneyard.core.inputs.locations import Locator
 from tuneyard.core.jobs import transitions
+from tuneyard.core.jobs.aliases import with_jobs
 from tuneyard.core.jobs.migrations import as_first_read
 from tuneyard.core.jobs.records import JobRecord, is_id, new_id
 from tuneyard.core.jobs.sweep_request import Planned, SweepRequest, blaming
@@ -17,14 +18,17 @@ from tuneyard.core.storage import Storage
 from tuneyard.core.storage.places import Input, Place
 
 from ..access.limits import allowed_priority, check_priority, check_queue, check_room, check_size
+from .aliasing import Resolver
 from .context import Backend
 
 
-def check(spec: AnySpec, project: str, backend: Backend) -> None:
-    """Refuse a spec that goes beyond its project's limits, or names what it may not reach."""
+def check(spec: AnySpec, project: str, backend: Backend) -> dict[str, str]:
+    """Refuse a spec that goes beyond its project's limits, or names what it may not reach. Gives its aliases' jobs."""
+    resolver = Resolver(backend.store, project)
     _check_demands(spec, project, backend)
     _check_room(1, project, backend)
-    _check_inputs(spec, project, backend)
+    _check_inputs(resolver.spec(spec), project, backend)
+    return resolver.jobs
 
 
 def _check_demands(spec: AnySpec, project: str, backend: Backend) -> None:
@@ -57,8 +61,8 @@ def submit(spec: AnySpec, project: str, idempotency_key: str | None, backend: Ba
     if idempotency_key and (job := store.made_with(idempotency_key, project)):
         store.save(job.id)  # This may be what the first request failed at.
     else:
-        check(spec, project, backend)
-        job = store.submit(new_id("job"), spec, idempotency_key, project)
+        jobs_by_alias = check(spec, project, backend)
+        job = store.submit(new_id("job"), spec, idempotency_key, project, jobs_by_alias)
     if not was_made_from(job, spec, backend.storage):
         raise JobStateError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
     return job
@@ -70,28 +74,30 @@ def submit_sweep(request: SweepRequest, project: str, idempotency_key: str | Non
         store.save_sweep(sweep)
     else:
         members = request.members()
-        _check_members(members, project, backend)
+        jobs_by_alias = _check_members(members, project, backend)
         check_again = partial(check_queue, project=project, directory=backend.directory, more=len(members))
-        sweep = store.submit_sweep(request, members, idempotency_key, project, check_again)
+        sweep = store.submit_sweep(request, members, idempotency_key, project, check_again, jobs_by_alias)
     if sweep.request_hash != request.digest:
         raise JobStateError(f"This Idempotency-Key made {sweep.id}, from another request. Use a new key.")
     return sweep
 
 
-def _check_members(members: list[Planned], project: str, backend: Backend) -> None:
+def _check_members(members: list[Planned], project: str, backend: Backend) -> dict[str, str]:
     _check_room(len(members), project, backend)
-    located = set()
+    located, resolver = set(), Resolver(backend.store, project)
     for values, spec in members:
         with blaming(values):
             _check_demands(spec, project, backend)
             # These keys name no input, and are the ones that most sweeps vary.
             if (inputs := spec.model_dump_json(exclude={"name", "training", "adapter"})) not in located:
-                _check_inputs(spec, project, backend)
+                _check_inputs(resolver.spec(spec), project, backend)
                 located.add(inputs)
+    return resolver.jobs
 
 
 def was_made_from(job: JobRecord, spec: AnySpec, storage: Storage) -> bool:
-    """Also after an upgrade has changed the defaults, or a resume the job's resources or priority."""
+    """Also after an upgrade has changed the defaults, or a resume the job's resources, or an alias has moved."""
+    spec = with_jobs(spec, job.jobs_by_alias)
     readings = (spec, as_first_read(spec))
     if job.spec.model_copy(update={"resources": spec.resources, "priority": spec.priority}) not in readings:
         return False

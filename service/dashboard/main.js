@@ -3,7 +3,9 @@ import { key, signOut, useIsKeyRefused } from "./lib/key.js";
 import { useRoute } from "./lib/route.js";
 import { THEMES, setTheme, useTheme } from "./lib/theme.js";
 import { html, render, useEffect, useRef } from "./lib/ui.js";
+import { AliasPage, AliasesPage } from "./pages/aliases.js";
 import { ComparePage } from "./pages/compare.js";
+import { FilesPage } from "./pages/files.js";
 import { JobPage } from "./pages/job.js";
 import { JobsPage } from "./pages/jobs.js";
 import { NewJobPage } from "./pages/new-job.js";
@@ -16,6 +18,8 @@ import { Boundary, Empty } from "./parts/basics.js";
 function Page({ route: { section, id, tab, query } }) {
   if (section === "jobs") return id ? html`<${JobPage} id=${id} tab=${tab} />` : html`<${JobsPage} query=${query} />`;
   if (section === "sweeps") return id ? html`<${SweepPage} id=${id} />` : html`<${SweepsPage} query=${query} />`;
+  if (section === "aliases") return html`<${id ? AliasPage : AliasesPage} name=${id} query=${query} />`;
+  if (section === "files") return html`<${FilesPage} query=${query} />`;
   if (section === "compare") return html`<${ComparePage} key=${String(query)} ids=${query.getAll("job")} />`;
   if (section === "new") return html`<${NewJobPage} key=${String(query)} from=${query.get("from")} />`;
   if (section === "workers") return html`<${WorkersPage} />`;
@@ -43,7 +47,7 @@ function App() {
     <button class="skip" onClick=${() => main.current.focus()}>Skip to the content</button>
     <header class="top">
       <a class="brand" href="#/jobs"><img src="dashboard/icon.svg" alt="" />Tuneyard</a>
-      <nav aria-label="Pages">${link("jobs", "Jobs")}${link("sweeps", "Sweeps")}${link("workers", "Workers")}<a href="docs">API</a></nav>
+      <nav aria-label="Pages">${link("jobs", "Jobs")}${link("sweeps", "Sweeps")}${link("aliases", "Aliases")}${link("files", "Files")}${link("workers", "Workers")}<a href="docs">API</a></nav>
       <select aria-label="Theme" value=${choice} onChange=${(event) => setTheme(event.target.value)}>
         ${Object.entries(THEMES).map(([name, label]) => html`<option value=${name}>${label}</option>`)}
       </select>

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ExceptionHandler
 
+from tuneyard.core.jobs.aliases import UnknownAliasError
 from tuneyard.core.jobs.projects import LimitReachedError
 from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.redis.connections import RebuildingError
@@ -91,6 +92,7 @@ def _passing_on(status: int, code: str | None = None) -> ExceptionHandler:
 def install_error_handlers(app: FastAPI) -> None:
     app.add_exception_handler(UnknownJobError, _passing_on(404))
     app.add_exception_handler(UnknownSweepError, _passing_on(404))
+    app.add_exception_handler(UnknownAliasError, _passing_on(404))
     app.add_exception_handler(JobStateError, _passing_on(409))
     app.add_exception_handler(LimitReachedError, _passing_on(409, "limit_reached"))
     app.add_exception_handler(RebuildingError, _passing_on(503))

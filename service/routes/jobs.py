@@ -19,7 +19,7 @@ from ..http.errors import documented
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
-# Names have no index, so a search by name ends its page after this many jobs, however few matched.
+# Names and tags have no index, so a search by one ends its page after this many jobs, however few matched.
 _MOST_SEARCHED = 1000
 # Fewer would match ids by chance.
 _FEWEST_ID_DIGITS = 4
@@ -105,6 +105,7 @@ def list_jobs(
     name: Annotated[str | None, Query(description="Part of the name, in any case.")] = None,
     search: Annotated[str | None, Query(description="As `name`, or the id's first four digits or more.")] = None,
     model: Annotated[str | None, Query(description="The model, as the spec names it.")] = None,
+    tag: Annotated[str | None, Query(description="A tag that it has.")] = None,
     id_prefix: Annotated[str | None, Query(pattern=r"^job-[0-9a-f]{1,16}$", description="How the id begins.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")] = None,
@@ -127,6 +128,7 @@ def list_jobs(
         newest = backend.store.beginning_with(id_prefix, status, below, model, scope)
     for searched, job in enumerate(newest):
         is_match = _has_in_name(job, name) and (_has_in_name(job, search) or _is_start_of_id(search, job))
+        is_match = is_match and (not tag or tag in job.tags)
         if searched == _MOST_SEARCHED or (is_match and len(jobs) == limit):
             next_cursor = str(last)
             break

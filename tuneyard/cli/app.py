@@ -12,7 +12,21 @@ import click
 
 from tuneyard import __version__
 
-from .commands import access, chat, control, doctor, files, first_secrets, jobs, local, servers, setup, sweeps, workers
+from .commands import (
+    access,
+    chat,
+    control,
+    doctor,
+    files,
+    first_secrets,
+    jobs,
+    lineage,
+    local,
+    servers,
+    setup,
+    sweeps,
+    workers,
+)
 from .terminal import exits
 from .terminal.extras import explain_missing
 
@@ -22,6 +36,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Jobs of a service, at TUNEYARD_URL": [
         *(jobs.submit, jobs.list_jobs, jobs.status, jobs.logs, jobs.download),
         *(control.cancel, control.pause, control.resume, control.delete),
+        *(lineage.edit, lineage.lineage, lineage.aliases),
         *(sweeps.sweep, sweeps.sweeps, files.files),
     ],
     "Running a service": [

@@ -7,6 +7,8 @@ with Client() as client:
         client.download(job.id, "out")
 """
 
+from tuneyard.core.jobs.aliases import Alias
+from tuneyard.core.jobs.lineage import Children, Lineage, Relative
 from tuneyard.core.jobs.projects import ApiKey, NewApiKey, Project
 from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 
@@ -16,17 +18,21 @@ from ._results import Event, Job, Sweep, SweepSummary, Worker
 
 __all__ = [
     "AccessError",
+    "Alias",
     "ApiKey",
     "Artifact",
+    "Children",
     "Client",
     "ClientError",
     "ConflictError",
     "Event",
     "InvalidRequestError",
     "Job",
+    "Lineage",
     "NewApiKey",
     "NotFoundError",
     "Project",
+    "Relative",
     "Status",
     "StoredFile",
     "Sweep",

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tuneyard.core.credentials import API_KEY_PREFIX
+from tuneyard.core.jobs.aliases import Alias
+from tuneyard.core.jobs.lineage import Children, Lineage
 from tuneyard.core.jobs.projects import DEFAULT_PROJECT, ApiKey, NewApiKey, Project
 from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 from tuneyard.core.settings import Settings
@@ -24,6 +26,10 @@ _Watched = TypeVar("_Watched", Job, Sweep)
 
 def _ignore(*_: int) -> None:
     pass
+
+
+def _within(project: str | None) -> dict[str, str]:
+    return {"project": project} if project else {}
 
 
 def _watch(read: Callable[[], _Watched], interval: float) -> Iterator[_Watched]:
@@ -92,9 +98,11 @@ class Client:
         model: str | None = None,
         project: str | None = None,
         id_prefix: str | None = None,
+        tag: str | None = None,
     ) -> Iterator[Job]:
         """The jobs that the key sees, newest first, fetched as they are consumed. `name` is a part, in any case."""
-        return self._list(Job, "/jobs", status=status, name=name, model=model, project=project, id_prefix=id_prefix)
+        filters = {"status": status, "name": name, "model": model, "project": project, "id_prefix": id_prefix}
+        return self._list(Job, "/jobs", tag=tag, **filters)
 
     def watch(self, job_id: str, *, interval: float = 0.5) -> Iterator[Job]:
         """The job every `interval` seconds. The last one has ended."""
@@ -130,6 +138,48 @@ class Client:
 
     def delete(self, job_id: str) -> None:
         self._delete(route("jobs", job_id))
+
+    def edit(
+        self,
+        job_id: str,
+        *,
+        name: str | None = None,
+        notes: str | None = None,
+        tags: Sequence[str] | None = None,
+        add_tags: Sequence[str] = (),
+        remove_tags: Sequence[str] = (),
+    ) -> Job:
+        """What is None stays as it is. An empty `name` removes the name, and `tags` replaces all tags."""
+        given = {"notes": notes, "tags": tags, "add_tags": add_tags, "remove_tags": remove_tags}
+        body = {key: value for key, value in given.items() if value is not None}
+        named = {} if name is None else {"name": name or None}
+        return parse(Job, self._connection.call("PATCH", route("jobs", job_id), json=body | named))
+
+    def lineage(self, job_id: str) -> Lineage:
+        """A job's aliases, parents, files and children."""
+        return parse(Lineage, self._connection.call("GET", route("jobs", job_id, "lineage")))
+
+    def file_lineage(self, file_id: str) -> Children:
+        """The jobs that name an upload."""
+        return parse(Children, self._connection.call("GET", route("files", file_id, "lineage")))
+
+    def set_alias(self, name: str, job_id: str, *, project: str | None = None) -> Alias:
+        """Make an alias such as `tickets:production`, or move it. Only an admin key can name another `project`."""
+        path, body = route("aliases", name), {"job": job_id}
+        return parse(Alias, self._connection.call("PUT", path, json=body, params=_within(project)))
+
+    def alias(self, name: str, *, project: str | None = None) -> Alias:
+        return parse(Alias, self._connection.call("GET", route("aliases", name), params=_within(project)))
+
+    def aliases(self, *, project: str | None = None) -> list[Alias]:
+        return list(self._list(Alias, "/aliases", project=project))
+
+    def alias_history(self, name: str, *, project: str | None = None) -> Iterator[Alias]:
+        """Its changes, newest first, fetched as they are consumed."""
+        return self._list(Alias, route("aliases", name, "history"), project=project)
+
+    def delete_alias(self, name: str, *, project: str | None = None) -> None:
+        self._delete(route("aliases", name), params=_within(project))
 
     def logs(self, job_id: str, *, tail: int | None = None) -> bytes:
         """The log so far, or its last `tail` lines."""
@@ -258,7 +308,7 @@ class Client:
         response = self._connection.retrying(lambda: self._connection.read("GET", path, params=query))
         return response.content, int(response.headers["X-Next-Offset"])
 
-    def _delete(self, path: str) -> None:
+    def _delete(self, path: str, **options: Any) -> None:
         self._connection.retrying(
-            lambda: self._connection.call_once("DELETE", path), if_done={NotFoundError: lambda _: None}
+            lambda: self._connection.call_once("DELETE", path, **options), if_done={NotFoundError: lambda _: None}
         )

@@ -8,7 +8,9 @@ import { hasEnded, jobTitle } from "../lib/jobs.js";
 import { useAction, usePolling } from "../lib/polling.js";
 import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
+import { DeleteDialog } from "../parts/deletion.js";
 import { Dialog } from "../parts/dialog.js";
+import { Edit, SetAlias } from "./lineage.js";
 
 const USUAL_RESOURCES = ["gpus_per_node", "nodes", "pool", "time_limit_minutes"].map((key) => `resources.${key}`);
 
@@ -47,7 +49,7 @@ const Cancel = ({ job, onChange, onClose }) => html`
 `;
 
 const Delete = ({ job, onClose }) => html`
-  <${Dialog} title="Delete ${jobTitle(job)}?" confirm="Delete the job" isDangerous onClose=${onClose}
+  <${DeleteDialog} ids=${[job.id]} title="Delete ${jobTitle(job)}?" confirm="Delete the job" onClose=${onClose}
     onConfirm=${() => request(jobPath(job.id), { method: "DELETE" }).then(() => location.replace("#/jobs"))}>
     <p>Its model, checkpoints and log go with it. This cannot be undone.</p>
   <//>
@@ -63,6 +65,8 @@ export function Actions({ job, onChange }) {
   const isStopping = job.cancel_requested || job.pause_requested;
   return html`
     <div class="actions">
+      <button onClick=${ask(Edit)}>Edit</button>
+      ${job.status === "succeeded" && html`<button onClick=${ask(SetAlias)}>Set an alias</button>`}
       ${["queued", "running"].includes(job.status) && html`<button disabled=${isStopping} onClick=${pause}>Pause</button>`}
       ${["paused", "failed", "cancelled"].includes(job.status) && html`<button onClick=${ask(Resume)}>Resume</button>`}
       ${hasEnded(job)

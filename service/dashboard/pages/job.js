@@ -6,6 +6,7 @@ import { Attempts } from "../job/attempts.js";
 import { Compression } from "../job/compression.js";
 import { Data } from "../job/data.js";
 import { Downloads } from "../job/downloads.js";
+import { Aliases, Lineage, Tags } from "../job/lineage.js";
 import { Log } from "../job/log.js";
 import { Samples } from "../job/samples.js";
 import { Spec } from "../job/spec.js";
@@ -13,6 +14,7 @@ import { getJob } from "../lib/api.js";
 import { useEvents } from "../lib/events.js";
 import { count, duration, number, words } from "../lib/format.js";
 import { hasEnded, heldOutLoss, jobLink, jobTitle, methods, modelName, runSeconds, trains } from "../lib/jobs.js";
+import { getLineage } from "../lib/lineage.js";
 import { usePolling } from "../lib/polling.js";
 import { scoresOf } from "../lib/scores.js";
 import { html, useState, useTitle } from "../lib/ui.js";
@@ -77,6 +79,7 @@ function Job({ job, tab, refresh }) {
   useTitle(`${jobTitle(job)} (${job.status})`);
   const events = useEvents(job.id, hasEnded(job), refresh);
   const grading = useGradingReport(job);
+  const lineage = usePolling(() => getLineage(job.id), [], 10);
   const tabs = tabsOf(job);
   // Curves that are being watched stay when the job finishes.
   const [opening] = useState(trains(job) && tabs[0]);
@@ -87,15 +90,19 @@ function Job({ job, tab, refresh }) {
   return html`
     <div class="heading">
       <div>
-        <div class="title"><h1>${jobTitle(job)}</h1><span role="status"><${Status} job=${job} /></span></div>
+        <div class="title">
+          <h1>${jobTitle(job)}</h1><span role="status"><${Status} job=${job} /></span>
+          <${Aliases} names=${lineage.value?.aliases ?? []} project=${job.project} /><${Tags} job=${job} />
+        </div>
         <small>
           <code>${job.id}</code> · ${facts.filter(Boolean).join(" · ")} · <${Ago} time=${job.created_at} />
           ${job.sweep && html` · <a href="#/sweeps/${job.sweep}">Part of a sweep</a>`}
         </small>
       </div>
-      <${Actions} job=${job} onChange=${refresh} />
+      <${Actions} job=${job} onChange=${() => [refresh(), lineage.refresh()]} />
     </div>
     <${Standing} job=${job} report=${grading.value?.content} />
+    <${Lineage} job=${job} lineage=${lineage.value} />
     <nav class="tabs" aria-label="This job">${tabs.map(link)}</nav>
     <${Boundary} key=${shown}><${TABS[shown]} job=${job} events=${events} grading=${grading} /><//>
   `;

@@ -1,4 +1,5 @@
 // The list of jobs. Its filters are in the address, so that a view can be bookmarked.
+import { Tags } from "../job/lineage.js";
 import { get } from "../lib/api.js";
 import { count, number, words } from "../lib/format.js";
 import { STATUSES, exportsEarlierStep, heldOutLoss, jobLink, jobTitle, methods, modelName } from "../lib/jobs.js";
@@ -10,7 +11,7 @@ import { Ago, Empty, Loaded, Search, Switch } from "../parts/basics.js";
 import { Progress, Status } from "../parts/status.js";
 import { MOST_COMPARED } from "./compare.js";
 
-const FILTERS = ["status", "name", "model", "project"];
+const FILTERS = ["status", "name", "model", "project", "tag"];
 
 const Choice = ({ label, options, value, onChange }) => html`
   <select aria-label=${label} value=${value} onChange=${(event) => onChange(event.target.value)}>
@@ -26,12 +27,14 @@ function Filters({ filters, projects, jobs }) {
   const known = usePolling(() => get("jobs/models"), []).value?.data ?? [];
   // A job that came after the page did may have a new one.
   const models = [...known, ...jobs.map((job) => modelName(job.spec))];
+  const tags = jobs.flatMap((job) => job.tags);
   const names = projects.map(({ name }) => name);
   return html`
     <div class="toolbar" role="search">
       <${Switch} label="Status" options=${statuses} ...${bound("status")} />
       <${Search} label="Name or id" placeholder="Search by name or id" ...${bound("name")} />
       <${Choice} label="Model" options=${models} ...${bound("model")} />
+      ${(tags.length > 0 || filters.tag) && html`<${Choice} label="Tag" options=${tags} ...${bound("tag")} />`}
       ${names.length > 1 && html`<${Choice} label="Project" options=${names} ...${bound("project")} />`}
     </div>
   `;
@@ -50,7 +53,7 @@ function Row({ job, showsProject, isChosen, onToggle }) {
     <tr class=${isChosen ? "chosen" : ""}>
       <td><input type="checkbox" aria-label="Compare ${jobTitle(job)}" checked=${isChosen} onChange=${onToggle} /></td>
       <th scope="row">
-        <a href=${jobLink(job.id)}>${jobTitle(job)}</a>
+        <a href=${jobLink(job.id)}>${jobTitle(job)}</a><${Tags} job=${job} />
         <small>${[showsProject && job.project, modelName(job.spec), methods(job.spec)].filter(Boolean).join(" · ")}</small>
       </th>
       <td><${Status} job=${job} /></td>

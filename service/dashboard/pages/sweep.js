@@ -7,6 +7,7 @@ import { withQuery } from "../lib/route.js";
 import { memberCounts, sweepPath, sweepTitle } from "../lib/sweeps.js";
 import { html, useState, useTitle } from "../lib/ui.js";
 import { Ago, Card, Loaded, Notice, Table } from "../parts/basics.js";
+import { DeleteDialog } from "../parts/deletion.js";
 import { Dialog } from "../parts/dialog.js";
 import { Status } from "../parts/status.js";
 import { MOST_COMPARED } from "./compare.js";
@@ -82,7 +83,8 @@ const Cancel = ({ sweep, onChange, onClose }) => html`
 `;
 
 const Delete = ({ sweep, onClose }) => html`
-  <${Dialog} title="Delete ${sweepTitle(sweep)}?" confirm="Delete the sweep" isDangerous onClose=${onClose}
+  <${DeleteDialog} title="Delete ${sweepTitle(sweep)}?" confirm="Delete the sweep" onClose=${onClose}
+    ids=${sweep.jobs.filter(({ status }) => status !== "deleted").map(({ id }) => id)}
     onConfirm=${() => request(sweepPath(sweep.id), { method: "DELETE" }).then(() => location.replace("#/sweeps"))}>
     <p>All its jobs go with it, and so does the best model. This cannot be undone.</p>
   <//>

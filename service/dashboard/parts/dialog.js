@@ -3,7 +3,7 @@ import { html, useLayoutEffect, useRef } from "../lib/ui.js";
 import { Trouble } from "./basics.js";
 
 /** Asks before it runs `onConfirm`, and stays open if that fails. */
-export function Dialog({ title, confirm, isDangerous, onConfirm, onClose, children }) {
+export function Dialog({ title, confirm, isDangerous, isBlocked, onConfirm, onClose, children }) {
   const dialog = useRef();
   const action = useAction();
   useLayoutEffect(() => dialog.current.showModal(), []);
@@ -21,7 +21,7 @@ export function Dialog({ title, confirm, isDangerous, onConfirm, onClose, childr
         <${Trouble} error=${action.error} />
         <div class="actions">
           <button type="button" onClick=${close}>Back</button>
-          <button class=${isDangerous ? "danger" : "primary"}>${confirm}</button>
+          <button class=${isDangerous ? "danger" : "primary"} disabled=${isBlocked}>${confirm}</button>
         </div>
       </form>
     </dialog>

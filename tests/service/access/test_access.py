@@ -126,6 +126,26 @@ def test_another_projects_job_or_file_is_as_if_it_did_not_exist(api, team):
         assert [api.call("GET", filled(path, **real), key).status_code for key in (owner.key, ADMIN_KEY)] == [200, 200]
 
 
+def test_an_alias_is_its_projects_own(api, team, store):
+    one, two = team(), team()
+    job_id = run(store, run(store, one.client.submit(SPEC).id, Finished()).id, Finished()).id
+
+    def answers():
+        routes = [(method, filled(path, alias="bot:live")) for method, path in api.operations() if "alias" in path]
+        calls = [(*route, query) for route in routes for query in ({}, {"project": one.name})]
+        responses = [api.call(*route, two.key, params=query, json={"job": job_id}) for *route, query in calls]
+        responses.append(api.call("POST", "/jobs", two.key, json=SPEC | {"model": "bot:live"}))
+        return [(each.status_code, each.text) for each in responses]
+
+    before = answers()
+    assert one.client.set_alias("bot:live", job_id).changed_by == one.key_id
+    assert answers() == before
+    assert [text for status, text in before if status not in (404, 422)] == ['{"data":[]}']
+    assert f"belongs to {one.name}" in api.cli("aliases", "set", "bot:next", job_id).output
+    assert api.cli("aliases", "set", "bot:next", "bot:live", "--project", one.name).exit_code == 0
+    assert [(each.name, each.job) for each in one.client.aliases()] == [("bot:live", job_id), ("bot:next", job_id)]
+
+
 def test_listings_and_idempotency_keys_are_each_projects_own(api, team):
     one, two = team(), team()
     jobs = [each.client.submit(SPEC | {"name": "same"}, idempotency_key="k").id for each in (one, two, one)]

@@ -31,10 +31,12 @@ def paths(store, storage, job_id):
 def test_only_the_checkpoints_of_jobs_that_ended_long_ago_and_are_not_in_use_expire(store, storage, ended):
     old, paused, borrowed = ended(), ended(transitions.pause), ended(transitions.cancel)
     add(store, model=f"job:{borrowed}@3")
+    named = store.move_alias("default", "bot:live", ended(), "key-1").job
     expire_checkpoints(store, storage, days=1)
     assert paths(store, storage, old) == set(FILES)
     expire_checkpoints(store, storage, days=0)
     assert [paths(store, storage, each) for each in (old, paused, borrowed)] == [set(KEPT), set(FILES), set(FILES)]
+    assert paths(store, storage, named) == set(FILES)
     assert storage.job(old).read("attempts/1/checkpoints/step-000003/manifest.json") is None
     assert (store.get(old).checkpoint_step, store.events(old)[-1][1].type) == (None, "checkpoints_expired")
 

@@ -3,6 +3,7 @@
 import click
 
 from ..remote.connecting import connect
+from ..remote.deleting import confirm_deletion, yes_option
 from ..remote.ids import complete_job, find_job
 from ..remote.options import follow_option, job_argument, json_option, set_option
 from .jobs import report
@@ -50,9 +51,12 @@ def resume(job_name: str, overrides: tuple[str, ...], follow: bool, as_json: boo
 
 @click.command()
 @click.argument("job_names", metavar="JOB...", nargs=-1, required=True, shell_complete=complete_job)
-def delete(job_names: tuple[str, ...]) -> None:
+@yes_option
+def delete(job_names: tuple[str, ...], yes: bool) -> None:
     """Delete jobs that have ended, with their models."""
     client = connect()
-    for job_id in dict.fromkeys([find_job(client, name) for name in job_names]):
+    job_ids = dict.fromkeys([find_job(client, name) for name in job_names])
+    confirm_deletion(job_ids, client.lineage, yes=yes)
+    for job_id in job_ids:
         client.delete(job_id)
         click.echo(f"Deleted {job_id}.")

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ..remote.connecting import connect
+from ..remote.deleting import confirm_deletion, yes_option
 from ..remote.ids import find_file
 from ..remote.options import json_option, limit_option
 from ..terminal.display import print_files, print_json, print_list
@@ -40,8 +41,10 @@ def list_files(limit: int, as_json: bool) -> None:
 
 @files.command()
 @click.argument("file_name", metavar="FILE")
-def delete(file_name: str) -> None:
+@yes_option
+def delete(file_name: str, yes: bool) -> None:
     """Delete an upload that no unfinished job names."""
     client = connect()
-    client.delete_file(file_id := find_file(client, file_name))
+    confirm_deletion([file_id := find_file(client, file_name)], client.file_lineage, yes=yes)
+    client.delete_file(file_id)
     click.echo(f"Deleted {file_id}.")

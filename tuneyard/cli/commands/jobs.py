@@ -59,6 +59,7 @@ def submit(spec_path: Path, overrides: tuple[str, ...], follow: bool, as_json: b
 @click.option("--status", type=click.Choice(STATUSES))
 @click.option("--name", help="A part of the name, in any case.")
 @click.option("--model", help="The model, as the spec names it.")
+@click.option("--tag", help="A tag that it has.")
 @click.option("--project", help="For an admin key, which sees all.")
 @limit_option
 @json_option
@@ -72,7 +73,7 @@ def list_jobs(limit: int, as_json: bool, **filters: str | None) -> None:
 @follow_option
 @json_option
 def status(job_name: str, follow: bool, as_json: bool) -> None:
-    """Show a job. JOB is its id, or the first four digits or more."""
+    """Show a job. JOB is its id, the first four digits or more, or an alias."""
     client = connect()
     report(client, client.job(find_job(client, job_name)), as_json=as_json, follow=follow)
 

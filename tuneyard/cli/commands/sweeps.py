@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..remote.connecting import connect
+from ..remote.deleting import confirm_deletion, yes_option
 from ..remote.ids import find_sweep
 from ..remote.options import json_option, limit_option, set_option, spec_argument
 from ..terminal import exits
@@ -107,8 +108,11 @@ def cancel(sweep_name: str, as_json: bool) -> None:
 
 @sweeps.command()
 @_sweep_argument
-def delete(sweep_name: str) -> None:
+@yes_option
+def delete(sweep_name: str, yes: bool) -> None:
     """Delete a sweep that has ended, with its members and their models."""
     client = connect()
-    client.delete_sweep(sweep_id := find_sweep(client, sweep_name))
+    members = client.sweep(sweep_id := find_sweep(client, sweep_name)).jobs
+    confirm_deletion([each.id for each in members if each.status != "deleted"], client.lineage, yes=yes)
+    client.delete_sweep(sweep_id)
     click.echo(f"Deleted {sweep_id}.")

@@ -10,6 +10,7 @@ from tuneyard.core.inputs.fetching import Fetcher
 from tuneyard.core.inputs.graders import grader_problems
 from tuneyard.core.inputs.model_folders import base_of
 from tuneyard.core.inputs.s3_sources import find_data, find_model, without_weights
+from tuneyard.core.jobs.aliases import alias_in
 from tuneyard.core.jobs.records import is_id, parse_job_reference
 from tuneyard.core.runs import RunRequest
 from tuneyard.core.settings import Settings
@@ -36,6 +37,8 @@ def local_request(file: SpecFile, output: Path, *, needs_weights: bool = True) -
     for field, model in spec.models.items():
         if parse_job_reference(model.name):
             raise SpecError.at(field, "job:<id> needs the service; name the run's model/ or checkpoint folder")
+        if alias_in(model.name) and model.name not in locations:
+            raise SpecError.at(field, "an alias needs the service; name the run's model/ or checkpoint folder")
         if model.name.startswith(("/", ".", "~")) and model.name not in locations:
             raise file.not_found(field, model.name)
         place = find_model(S3Url.parse(model.name)) if model.name.startswith(SCHEME) else locations.get(model.name)

@@ -24,10 +24,18 @@ _MOST_COMPLETED = 50
 
 
 def looks_like_job(text: str) -> bool:
-    return re.fullmatch(rf"(job:)?(job-)?[0-9a-f]{{{_FEWEST_DIGITS},{_DIGITS}}}", text) is not None
+    from tuneyard.core.jobs.aliases import is_alias
+
+    return is_alias(text) or re.fullmatch(rf"(job:)?(job-)?[0-9a-f]{{{_FEWEST_DIGITS},{_DIGITS}}}", text) is not None
 
 
-def find_job(client: Client, text: str) -> str:
+def find_job(client: Client, text: str, project: str | None = None) -> str:
+    """`text` may be an alias too, of `project` or else of the key's own."""
+    from tuneyard.core.jobs.aliases import is_alias
+
+    if is_alias(text):
+        return str(client.alias(text, project=project).job)
+
     def candidates(prefix: str) -> Iterable[str]:
         return (job.id for job in client.jobs(id_prefix=prefix))
 

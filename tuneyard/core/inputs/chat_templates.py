@@ -8,13 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ..jobs.aliases import alias_in
 from ..jobs.records import is_id, parse_job_reference
+from ..spec.base import TEMPLATE_KEY
 from ..spec.data import JINJA, LONGEST_TEMPLATE
 from ..spec.parsing import SpecError
 from ..spec.s3_urls import SCHEME
 from ..storage.places import Place, read_start
 
-KEY = "data.chat_template"
+KEY = TEMPLATE_KEY
 UNKNOWN_FORM = (
     "is no Jinja template, which has {{ or {% in it, and names none; give a template's text, its file, a model that "
     'has it (a folder, a hub id such as org/name, or job:<id>), or "default"'
@@ -41,7 +43,7 @@ def form_of(name: str) -> Literal["job", "place", "hub"] | None:
     """What `Data.template_name` stands for. A place is named as data is. None is text that names nothing."""
     if not _ONE_LINE.fullmatch(name):
         return None
-    if parse_job_reference(name):
+    if parse_job_reference(name) or alias_in(name):
         return "job"
     # First, since `templates/chat.jinja` has the form of a hub id too.
     if name.startswith(("/", "./", "../", "~/", SCHEME)) or is_id("file", name) or _FILE_NAME.fullmatch(name):

@@ -105,7 +105,8 @@ class Locator:
             return self._allowed_url(name, find_model)
         if name.startswith("/"):
             return self._allowed_path(name)
-        _require_hub_id(name, "should be a hub id such as org/name, an absolute path, an s3:// URL or job:<id>")
+        forms = "a hub id such as org/name, an absolute path, an s3:// URL, job:<id> or an alias such as bot:live"
+        _require_hub_id(name, f"should be {forms}")
         return None
 
     def _data(self, name: str, project: str) -> Place:

@@ -81,8 +81,13 @@ class CancelReason(BaseModel):
 class JobView(BaseModel):
     id: str
     name: str | None
+    tags: list[str] = []
+    notes: str = ""
     project: str = DEFAULT_PROJECT
     sweep: str | None = Field(default=None, description="The id of the sweep that made it.")
+    submitted_aliases: dict[str, str] = Field(
+        default={}, description="By the spec's key, the alias that was submitted where it now has `job:<id>`."
+    )
     status: Status = Status.QUEUED
     phase: Phase = Phase.WAITING
     attempt: int = Field(default=0, description="Counts from 1; 0 until the first attempt starts.")
@@ -117,6 +122,7 @@ class EventType(StrEnum):
     WARNED = "warned"
     REQUEUED = "requeued"
     RESTORED = "restored"
+    EDITED = "edited"
     CHECKPOINTS_EXPIRED = "checkpoints_expired"
     STOP_REQUESTED = "stop_requested"
     PAUSE_REQUESTED = "pause_requested"
@@ -227,6 +233,12 @@ class JobRecord(JobView):
     def parents(self) -> list[tuple[str, str | None]]:
         """The id and the step of each job that this one takes a model or a chat template from."""
         return [parent for name in self.spec.model_names if (parent := parse_job_reference(name))]
+
+    @property
+    def jobs_by_alias(self) -> dict[str, str]:
+        """What its aliases pointed at when it was submitted."""
+        parents = {key: parse_job_reference(name) for key, name in self.spec.model_references.items()}
+        return {alias: parent[0] for key, alias in self.submitted_aliases.items() if (parent := parents.get(key))}
 
     @property
     def uses_hub(self) -> bool:

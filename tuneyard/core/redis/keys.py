@@ -26,6 +26,8 @@ UNSAVED = "tuneyard:unsaved"
 UNREMOVED = "tuneyard:unremoved"
 # The sweeps whose members are yet to be cancelled, likewise.
 CANCELLING = "tuneyard:cancelling"
+# Changes of aliases that storage is yet to learn of.
+UNSAVED_ALIASES = "tuneyard:unsaved-aliases"
 # The run of the Redis server that was last compared with storage, and when. No other run's data is trusted.
 CHECKED_RUN = "tuneyard:checked-run"
 CHECKED_AT = "tuneyard:checked-at"
@@ -74,6 +76,18 @@ def users(input_name: str) -> str:
 
 def heirs(input_name: str) -> str:
     return f"tuneyard:input:{input_name}:heirs"
+
+
+def children(job_or_file_id: str) -> str:
+    return f"tuneyard:input:{job_or_file_id}:children"
+
+
+def aliases(project: str) -> str:
+    return f"tuneyard:project:{project}:aliases"
+
+
+def aliases_of(job_id: str) -> str:
+    return f"{job(job_id)}:aliases"
 
 
 def deleting(input_name: str) -> str:

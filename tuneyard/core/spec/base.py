@@ -11,6 +11,8 @@ from .model import Model, ModelOptions, as_options
 from .resources import Resources
 from .types import Name, Section, one_of
 
+TEMPLATE_KEY = "data.chat_template"
+
 
 class Stage(StrEnum):
     """A kind has one or more of these, in this order, and not the first alone."""
@@ -52,7 +54,7 @@ class BaseSpec(Section):
     name: Name | None = None
     """Shown in lists and in the model card. It need not be unique."""
     model: Model
-    """A hub id, a folder, an `s3://` URL or `job:<id>`, or an object with that as its `name`."""
+    """A hub id, a folder, an `s3://` URL, `job:<id>` or an alias, or an object with that as its `name`."""
     resources: Resources = Resources()
     """Where and how fast the job runs."""
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
@@ -115,11 +117,21 @@ class BaseSpec(Section):
         return [source for named in self.data_sources.values() for source in named if isinstance(source, str)]
 
     @property
+    def file_references(self) -> list[tuple[str, str]]:
+        """Every name that may stand for a single file, after its key: the data's, and the chat template's."""
+        data = [(key, each) for key, named in self.data_sources.items() for each in named if isinstance(each, str)]
+        return data + ([(TEMPLATE_KEY, self.template_name)] if self.template_name else [])
+
+    @property
     def file_names(self) -> list[str]:
-        """Every name that may stand for a single file: the data's, and the chat template's."""
-        return [*self.data_files, *filter(None, [self.template_name])]
+        return [name for _, name in self.file_references]
+
+    @property
+    def model_references(self) -> dict[str, str]:
+        """Every name that may stand for a model, by its key: those that are loaded, and the chat template's."""
+        loaded = {key: options.name for key, options in self.models.items()}
+        return loaded | ({TEMPLATE_KEY: self.template_name} if self.template_name else {})
 
     @property
     def model_names(self) -> list[str]:
-        """Every name that may stand for a model: those that are loaded, and the chat template's."""
-        return [*(options.name for options in self.models.values()), *filter(None, [self.template_name])]
+        return list(self.model_references.values())

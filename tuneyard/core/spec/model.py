@@ -40,7 +40,7 @@ class ContextExtension(Section):
 
 class ModelOptions(Section):
     name: Reference
-    """A hub id, a model's or a checkpoint's folder or `s3://` URL, `job:<id>` or `job:<id>@<step>`."""
+    """A hub id, a model's or a checkpoint's folder or `s3://` URL, or `job:<id>` or an alias, with any `@<step>`."""
     revision: Name | None = None
     """A hub branch, tag or commit. Null means `main`. The job keeps the commit that it first resolves to."""
     trust_remote_code: bool = False

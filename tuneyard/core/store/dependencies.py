@@ -1,4 +1,4 @@
-"""Which unfinished jobs need a file, a model or a job's checkpoints.
+"""Which jobs came from a file, a model or a job's checkpoints, and which unfinished ones still need them.
 
 An input is named by a file's id, a job's id for its model, or `<job id>@` for its checkpoints. Whoever deletes one
 marks it, and whoever queues a job adds that to its inputs' users. Each watches what the other writes, so only one
@@ -38,6 +38,8 @@ def _base(job: JobRecord) -> str | None:
 def index(pipe: Pipeline, job: JobRecord, before: Status | None) -> None:
     if before is None and (base := _base(job)):
         pipe.sadd(keys.heirs(base), job.id)
+    for name in _inputs(job) if before is None else ():
+        pipe.zadd(keys.children(name.removesuffix("@")), {job.id: job.sequence})
     if before is None or before.has_ended != job.status.has_ended:
         for name in _inputs(job):
             (pipe.srem if job.status.has_ended else pipe.sadd)(keys.users(name), job.id)
@@ -48,6 +50,7 @@ def forget(pipe: Pipeline, job: JobRecord) -> None:
     for name in _inputs(job):
         pipe.srem(keys.users(name), job.id)
         pipe.srem(keys.heirs(name), job.id)
+        pipe.zrem(keys.children(name.removesuffix("@")), job.id)
 
 
 def users(pipe: Pipeline, *names: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
@@ -77,12 +77,17 @@ class DurableStore(JobStore):
         super()._miss(job_id)
 
     def submit(
-        self, job_id: str, spec: AnySpec, idempotency_key: str | None, project: str = DEFAULT_PROJECT
+        self,
+        job_id: str,
+        spec: AnySpec,
+        idempotency_key: str | None,
+        project: str = DEFAULT_PROJECT,
+        jobs_by_alias: Mapping[str, str] = {},
     ) -> JobRecord:
         """The new job, or the one that the key has already made. Either is in storage by the time it is returned."""
         self.require_whole()
         self._storage.require_present()
-        new = self.new_record(job_id, spec, idempotency_key, project)
+        new = self.new_record(job_id, spec, idempotency_key, project, None, jobs_by_alias)
         try:
             self._storage.add_job(new)
             job = self.add(new)

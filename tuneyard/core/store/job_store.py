@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 import redis
 
+from ..jobs.aliases import aliases_of, with_jobs
 from ..jobs.leases import TICKET, Ticket
 from ..jobs.projects import DEFAULT_PROJECT
 from ..jobs.records import EventType, JobChange, JobEvent, JobRecord, Status, Waiting, is_id
@@ -19,7 +21,7 @@ from ..redis.types import Commands, Pipeline
 from ..spec import AnySpec
 from ..spec.parsing import SPEC
 from ..text import printable
-from . import dependencies, notifications, serialization, stored_bytes, usage
+from . import aliases, dependencies, notifications, serialization, stored_bytes, usage
 from .counters import Counters
 from .worker_registry import WorkerRegistry
 
@@ -88,14 +90,16 @@ class JobStore:
         idempotency_key: str | None = None,
         project: str = DEFAULT_PROJECT,
         sweep: str | None = None,
+        jobs_by_alias: Mapping[str, str] = {},
     ) -> JobRecord:
-        """A record with its place in the queue. It is a job once it is given to `add`."""
+        """A record with its place in the queue, and the spec's aliases resolved. It is a job once given to `add`."""
         return JobRecord(
             id=job_id,
             name=spec.name,
             project=project,
             sweep=sweep,
-            spec=spec,
+            submitted_aliases=aliases_of(spec),
+            spec=with_jobs(spec, jobs_by_alias),
             created_at=datetime.fromtimestamp(self.now(), UTC),
             sequence=self._redis.incr(keys.SEQUENCE),
             idempotency_hash=key_hash(idempotency_key, project) if idempotency_key else None,
@@ -271,14 +275,17 @@ class JobStore:
         self._transaction(body, job_key(job_id))
 
     def _require_unneeded(self, pipe: Pipeline, job_id: str) -> None:
+        if names := aliases.pointing_at(pipe, job_id):
+            raise JobStateError(f"{job_id} is named by {', '.join(names)}. Move or remove every such alias first.")
         for user in dependencies.users(pipe, job_id, dependencies.checkpoints_of(job_id)):
             raise JobStateError(f"{user} needs the model of {job_id}. Delete it once that has ended.")
 
     def mark_for_deletion(self, name: str) -> str | None:
-        """Keep new jobs from naming an input of `dependencies`. If an unfinished job needs it, its id instead."""
+        """Keep new jobs from naming an input of `dependencies`. If a job or an alias needs it, that instead."""
 
         def body(pipe: Pipeline) -> str | None:
-            if (user := next(dependencies.users(pipe, name), None)) is None:
+            needing = chain(dependencies.users(pipe, name), aliases.pointing_at(pipe, name.removesuffix("@")))
+            if (user := next(needing, None)) is None:
                 pipe.multi()
                 dependencies.mark(pipe, name)
             return user
@@ -320,6 +327,12 @@ class JobStore:
         for job_id in sorted(found, key=found.__getitem__, reverse=True):
             if (below is None or found[job_id] < below) and (job := self._find(self._redis, job_id)):
                 yield job
+
+    def children(self, job_or_file_id: str, count: int) -> tuple[list[JobRecord], int]:
+        """The newest of the jobs that name it, and the number of all."""
+        index = keys.children(job_or_file_id)
+        newest = self._redis.zrevrangebyscore(index, "+inf", "-inf", 0, count, withscores=True)
+        return [job for job_id, _ in newest if (job := self._find(self._redis, job_id))], self._redis.zcard(index)
 
     def models(self, project: str | None) -> list[str]:
         """An index's key has only a digest of its model's name, so one job of each is read."""

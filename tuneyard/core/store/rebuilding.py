@@ -7,6 +7,7 @@ from functools import partial
 
 from pydantic_core import from_json
 
+from ..jobs.aliases import Alias
 from ..jobs.records import EventType, JobChange, JobEvent, JobRecord
 from ..jobs.sweeps import SweepRecord
 from ..redis import keys
@@ -14,7 +15,8 @@ from ..redis.connections import RUN_ARGUMENTS, require_checked
 from ..redis.types import Pipeline
 from ..storage import Storage
 from ..storage.blobs import side_by_side
-from . import pairing, sweep_records
+from . import aliases, pairing, sweep_records
+from .aliases import StoredAliases
 from .history import History, Snapshot
 from .job_store import ACCEPTED, IDEMPOTENCY_SECONDS, JobStore
 from .sweep_records import StoredSweeps
@@ -51,6 +53,8 @@ class Rebuilder(JobStore):
                     pipe.execute()
         restored = sum(self._restore(snapshot, lease_seconds) for snapshot in self._newer_in_storage())
         restored += self._restore_sweeps(lease_seconds)
+        for alias in StoredAliases(self._storage).latest():
+            self._transaction(partial(_restore_alias, alias), keys.aliases(alias.project))
         self._storage.identity.verify()
 
         def finish(pipe: Pipeline) -> None:
@@ -160,6 +164,13 @@ class Rebuilder(JobStore):
             sweep_records.write(pipe, sweep, now)
             pipe.execute()
         return added
+
+
+def _restore_alias(alias: Alias, pipe: Pipeline) -> None:
+    current = aliases.find(pipe, alias.project, alias.name)
+    if current is None or current.revision < alias.revision:
+        pipe.multi()
+        aliases.write(pipe, alias, current)
 
 
 def _batches(job_ids: list[str]) -> Iterator[list[str]]:

@@ -1,6 +1,6 @@
 """The service's store: jobs, and the sweeps that make and end them together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -15,7 +15,7 @@ from ..redis.connections import RUN_ARGUMENTS, RebuildingError, require_checked
 from ..redis.types import Pipeline
 from ..storage.blobs import side_by_side
 from . import dependencies, serialization, sweep_records
-from .durable_store import DurableStore
+from .alias_store import AliasStore
 from .job_store import ACCEPTED, UnknownJobError, key_hash, log_event
 from .sweep_records import StoredSweeps
 
@@ -27,7 +27,7 @@ class UnknownSweepError(LookupError):
         super().__init__(f"There is no sweep {sweep_id[:64]!r}.")
 
 
-class SweepStore(DurableStore):
+class SweepStore(AliasStore):
     @property
     def _stored(self) -> StoredSweeps:
         return StoredSweeps(self._storage)
@@ -39,6 +39,7 @@ class SweepStore(DurableStore):
         idempotency_key: str | None,
         project: str,
         check_queue: Callable[[int], None],
+        jobs_by_alias: Mapping[str, str] = {},
     ) -> SweepRecord:
         """The new sweep, or the one that the key has already made. `check_queue` is given the waiting jobs' number.
 
@@ -47,7 +48,7 @@ class SweepStore(DurableStore):
         self.require_whole()
         self._storage.require_present()
         sweep_id = new_id("sweep")
-        jobs = [self.new_record(new_id("job"), spec, None, project, sweep_id) for _, spec in members]
+        jobs = [self.new_record(new_id("job"), spec, None, project, sweep_id, jobs_by_alias) for _, spec in members]
         new = SweepRecord(
             id=sweep_id,
             name=request.title,
