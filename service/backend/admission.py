@@ -67,7 +67,7 @@ def submit(spec: AnySpec, project: str, idempotency_key: str | None, backend: Ba
         jobs_by_alias = check(spec, project, backend)
         job = store.submit(new_id("job"), spec, idempotency_key, project, jobs_by_alias)
     if not was_made_from(job, spec, backend.storage):
-        if spec.is_server and job.spec.is_server and job.spec.model_options.name == spec.model_options.name:
+        if spec.is_server and not (idempotency_key and store.made_with(idempotency_key, project)):
             raise JobStateError(f"{job.id} serves that model already. Cancel it, and submit this once it has ended.")
         raise JobStateError(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
     return job

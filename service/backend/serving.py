@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tuneyard.core import runs
 from tuneyard.core.inputs.locations import Locator
 from tuneyard.core.jobs.projects import LimitReachedError
-from tuneyard.core.jobs.records import JobRecord, Status, new_id
+from tuneyard.core.jobs.records import JobRecord, Status, new_id, parse_job_reference
 from tuneyard.core.spec import ModelOptions, Resources, ServeSpec
 from tuneyard.core.spec.parsing import SpecError
 from tuneyard.core.store.job_store import UnknownJobError
@@ -14,10 +14,12 @@ from tuneyard.core.store.job_store import UnknownJobError
 from ..access.caller import Caller
 from ..access.limits import check_queue
 from ..http.chat_errors import ChatError
+from .aliasing import Resolver
 from .context import Backend
 
-_BASE = ":base"
-_NAME = re.compile(r"job:(job-[0-9a-f]{16})(?:@([0-9]{1,10}))?")
+# `job:<id>` and an alias both have one colon, so `bot:base` is an alias and `bot:live:base` the base of one.
+_NAME = re.compile(r"([^:@]+:[^:@]+)(?:@([0-9]{1,10}))?(:base)?")
+_SERVED = re.compile(r"job:[^@]+(@[1-9][0-9]*)?")
 
 
 class Served(NamedTuple):
@@ -38,17 +40,18 @@ def find_model(name: str, caller: Caller, backend: Backend) -> Served:
         return ChatError(404, "model_not_found", why, "model")
 
     unknown = not_found(f"There is no model {name[:100]!r}. Name one of GET /v1/models, such as job:<id>.")
-    if (found := _NAME.fullmatch(name.removesuffix(_BASE))) is None:
+    if (found := _NAME.fullmatch(name)) is None:
         raise unknown
     try:
-        job = backend.store.get(found[1])
-    except UnknownJobError:
+        job_id, _ = parse_job_reference(Resolver(backend.store, caller.project).name(found[1])) or ("", None)
+        job = backend.store.get(job_id)
+    except (UnknownJobError, SpecError):
         raise unknown from None
     if not caller.sees(job.project):
         raise unknown
     if job.spec.result != runs.MODEL:
         raise not_found(f"{job.id} is of the kind {job.spec.kind}, which makes no model. Name another job.")
-    served = Served(job, None if found[2] is None else int(found[2]), name.endswith(_BASE))
+    served = Served(job, None if found[2] is None else int(found[2]), found[3] is not None)
     if served.step is None and job.status is Status.SUCCEEDED:
         return served
     if served.step in (steps := backend.storage.outputs.checkpoint_steps(job)):
@@ -85,6 +88,5 @@ def server_for(served: Served, backend: Backend) -> JobRecord:
 
 def check_server(spec: ServeSpec) -> None:
     """For one that a user submits. Under any other name, no chat would find it."""
-    found = _NAME.fullmatch(spec.model_options.name)
-    if found is None or (found[2] or "").startswith("0"):
-        raise SpecError.at("model", "should be job:<id> or job:<id>@<step>, as only a job's model is served")
+    if not _SERVED.fullmatch(spec.model_options.name):
+        raise SpecError.at("model", "should be job:<id>, job:<id>@<step> or an alias, as only a job's model is served")

@@ -93,7 +93,7 @@ class OpenAIStreamOptions(_Parameters):
 
 
 class OpenAIChatRequest(_Parameters):
-    model: str = Field(description="`job:<id>` or `job:<id>@<step>`. Add `:base` for the model that it started from.")
+    model: str = Field(description="`job:<id>` or an alias. Add `@<step>` for a checkpoint, or `:base` for its start.")
     messages: Annotated[list[OpenAIMessage], Field(min_length=1, max_length=2000)]
     stream: bool = False
     stream_options: OpenAIStreamOptions = OpenAIStreamOptions()

@@ -1,5 +1,6 @@
 """`client.models`."""
 
+from contextlib import suppress
 from itertools import islice
 from typing import Literal, Self
 
@@ -12,6 +13,7 @@ from tuneyard.core.storage.blobs import side_by_side
 
 from ..backend.context import UsesBackend, UsesCaller
 from ..backend.serving import Served, find_model
+from ..http.chat_errors import ChatError
 from ..http.errors import documented
 
 router = APIRouter(prefix="/models")
@@ -40,7 +42,7 @@ class OpenAIModels(BaseModel):
 
 @router.get("")
 def openai_list_models(backend: UsesBackend, caller: UsesCaller) -> OpenAIModels:
-    """The models and the kept checkpoints of the newest 1,000 jobs that have any."""
+    """The project's aliases, then the models and the kept checkpoints of the newest 1,000 jobs that have any."""
     backend.store.require_whole()
 
     def has_any(job: JobRecord) -> bool:
@@ -51,7 +53,11 @@ def openai_list_models(backend: UsesBackend, caller: UsesCaller) -> OpenAIModels
         return [OpenAIModel.of(Served(job, step).name, job) for step in steps]
 
     jobs = islice(filter(has_any, backend.store.newest_first(None, None, 200, project=caller.scope)), _MOST_JOBS)
-    return OpenAIModels(data=[model for models in side_by_side(models_of, jobs) for model in models])
+    data = []
+    for alias in backend.store.aliases(caller.project):
+        with suppress(ChatError):  # Its job may be of a kind that makes no model.
+            data.append(openai_retrieve_model(alias.name, backend, caller))
+    return OpenAIModels(data=data + [model for models in side_by_side(models_of, jobs) for model in models])
 
 
 @router.get("/{model}", responses=documented(404))

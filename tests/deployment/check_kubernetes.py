@@ -119,6 +119,11 @@ def test_the_server_takes_it_without_a_warning(kubectl, overlay):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_the_server_takes_vllm_without_a_warning(kubectl):
+    done = try_out(kubectl, ROOT / "k8s/vllm")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("path", "old", "new", "complaint"),
     [

@@ -2,13 +2,17 @@
 
 import io
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.api import finished_job, running_job
+from tests.support.api import SPEC, running_job
+from tests.support.serving import playing_server
+from tests.support.stored import write_files
 from tuneyard.cli.commands import chat
+from tuneyard.core.chats import Refused
 from tuneyard.core.text import printable_lines
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 6)
@@ -89,11 +93,23 @@ def test_an_answer_ends_at_its_end_token_without_showing_it(tuneyard, folder):
 
 
 @pytest.mark.slow
-def test_a_jobs_model_is_fetched_and_not_kept(tuneyard, service, folder):
-    job_id, _ = finished_job(service, {f"model/{path.name}": path.read_bytes() for path in folder.iterdir()})
-    assert tuneyard("chat", job_id[4:12], "Hi", *GREEDY).stdout == answers(folder, "Hi")
-    assert not list(Path("cache").iterdir())
-    assert "is running" in tuneyard("chat", running_job(service)[0], "Hi", status=1).stderr
+def test_a_job_is_asked_on_the_service_as_it_was_trained(tuneyard, service):
+    job_id, folder = running_job(service, data=SPEC["data"] | {"system": "Sort it."})
+    assert "is running" in tuneyard("chat", job_id, "Hi", status=1).stderr
+    write_files(folder, {"checkpoints/step-000004/manifest.json": "{}"})
+
+    def play():
+        with playing_server(service.store, f"job:{job_id}@4") as rank:
+            first = rank.hear()
+            rank.say(Refused(id=first.id, code="plain_text_only", message="No template.", param="messages"))
+            return [first, rank.answer("\x1b[2J", "there"), rank.answer("so", finish_reason="length")]
+
+    with ThreadPoolExecutor(1) as thread:
+        asks = thread.submit(play)
+        result = tuneyard("chat", f"{job_id[4:12]}@4", "--base", input="Hi\nAnd\n")
+    assert (result.stdout, result.stderr) == (printable_lines("\x1b[2Jthere\nso\n"), "[Cut off after 2 tokens.]\n")
+    said = [[each["content"] for each in ask.messages] for ask in asks.result() if ask.of_base]
+    assert said == [["Sort it.", "Hi"], ["Hi"], ["And"]]
 
 
 def test_what_is_no_model_is_named(tuneyard, folder):
