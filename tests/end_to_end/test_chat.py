@@ -98,7 +98,8 @@ def assert_as_transformers(scene, folders):
     with ThreadPoolExecutor(len(cases)) as threads:
         answers = list(threads.map(lambda case: as_answered(scene.ask(*case)), cases))
     assert answers == [by_transformers(folders[model], chat) for model, chat in cases]
-    assert len(set(answers)) == len(answers)
+    # Or the wrong model could pass.
+    assert len({tuple(answers[at : at + len(CHATS)]) for at in range(0, len(cases), len(CHATS))}) == len(folders)
 
 
 def test_a_model_its_base_and_its_checkpoint_share_the_one_slot(scene):
