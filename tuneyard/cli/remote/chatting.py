@@ -44,7 +44,11 @@ class RemoteConversation:
                 if error.code == "plain_text_only" and self.is_chat and not self._has_own_system:
                     self.is_chat = False
                 elif error.code == "context_length_exceeded" and self.is_chat and len(turns) > 1:
-                    turns, notes = turns[2:], ["The oldest turns no longer fit the model's context."]
+                    # Half of them, so that the answer has room too.
+                    turns, notes = (
+                        turns[2 * ((len(turns) + 1) // 4) :],
+                        ["The oldest turns no longer fit the model's context."],
+                    )
                 else:
                     raise
         self._turns = [*turns, {"role": "assistant", "content": answer.text}]

@@ -20,7 +20,12 @@ def starting_model(job: JobRecord, storage: Storage) -> StartingModel:
     named, source = job.spec.model_options, {}
     if (file := storage.outputs.open(job, runs.RESOLVED_SPEC)) is not None:
         with file.content:
-            source = json.load(file.content)["model"]
+            try:
+                source = json.load(file.content)["model"]
+            except (ValueError, LookupError):
+                return StartingModel(
+                    options=named, problem=f"The job's {runs.RESOLVED_SPEC}, which names it, is damaged."
+                )
     revision = source.get("commit") or named.revision
     options = ModelOptions(name=named.name, revision=revision, trust_remote_code=named.trust_remote_code)
     return StartingModel(options=options, content_hash=source.get("content_hash"))
