@@ -1,8 +1,9 @@
-"""A job's labels, what it came from, and what came from it."""
+"""A job's labels, what it came from, what came from it, and running it again."""
 
 from contextlib import suppress
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Header, Response
 
 from tuneyard.core.jobs.labels import Labels, relabel
 from tuneyard.core.jobs.lineage import MOST_CHILDREN, Children, Lineage, Relative, UsedFile
@@ -11,6 +12,7 @@ from tuneyard.core.spec.parsing import check_storable
 from tuneyard.core.store.job_store import UnknownJobError
 
 from ..backend.context import Backend, UsesBackend, UsesJob
+from ..backend.rerunning import rerun
 from ..http.errors import documented
 from .files import UsesFile
 
@@ -24,6 +26,22 @@ def edit_job(job: UsesJob, labels: Labels, backend: UsesBackend) -> JobView:
     edited = backend.store.apply(job.id, relabel, labels=labels)
     backend.store.save(job.id)
     return edited.public(*backend.store.reasons([job.id]))
+
+
+@router.post("/jobs/{job_id}/rerun", status_code=201, responses=documented(409))
+def rerun_job(
+    job: UsesJob,
+    backend: UsesBackend,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(description="Makes the request safe to repeat for a week.")] = None,
+) -> JobView:
+    """Queue a new job with this one's spec and hub commits.
+
+    It is refused if an input is gone. If one has changed, the new job fails with `inputs_changed` as it is prepared.
+    """
+    again = rerun(job, idempotency_key, backend)
+    response.headers["Location"] = f"/jobs/{again.id}"
+    return again.public()
 
 
 @router.get("/jobs/{job_id}/lineage")

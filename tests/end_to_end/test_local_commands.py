@@ -65,6 +65,28 @@ def test_train_stops_on_ctrl_c_and_the_same_command_resumes(tuneyard, models, tm
     assert_same_weights(load_plain(tmp_path / "again/model"), load_plain(out / "model"), tolerance=0)
 
 
+@pytest.mark.slow
+def test_a_run_is_repeated_from_its_folder_until_an_input_changes(tuneyard, models, tmp_path):
+    def finished(*words):
+        with Command(words, tmp_path, FORKED) as command:
+            return command.wait(), command.output
+
+    (folder := tmp_path / "specs").mkdir()
+    data = write_jsonl(folder / "train.jsonl", token_rows(4))
+    spec = write_spec(folder, tiny_spec(models("llama"), "train.jsonl"))
+    assert finished("train", spec, "--output", "first", "--set", "training.seed=7")[0] == 0
+    spec.unlink()
+    assert finished("rerun", "first", "--output", "second")[0] == 0
+    first, second = (Run(tmp_path / name, None).json("model/provenance.json") for name in ("first", "second"))
+    assert first == second
+    write_jsonl(data, token_rows(5))
+    status, output = finished("rerun", "first", "--output", "third")
+    assert (status, "data.train: train.jsonl has changed" in output) == (3, True)
+    data.unlink()
+    assert f"Gone: {data}" in tuneyard("rerun", "first", "--output", "third").output
+    assert "needs --output" in tuneyard("rerun", "first").output
+
+
 def test_check_shows_the_plan_without_reading_weights(tuneyard, models, tmp_path):
     base = shutil.copytree(models("llama"), tmp_path / "base")
     (base / "model.safetensors").write_text("not weights")

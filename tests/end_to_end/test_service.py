@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -9,6 +10,7 @@ import httpx
 import psutil
 import pytest
 import yaml
+from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from tests.support.cluster import are_gone, planting, ranks_below
@@ -18,6 +20,7 @@ from tests.support.rows import chat_rows, write_jsonl
 from tests.support.servers import TUNEYARD, Up, wait_until
 from tests.support.training import tiny_spec
 from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
+from tuneyard.cli import main
 from tuneyard.client import Client
 
 pytestmark = pytest.mark.slow
@@ -72,6 +75,44 @@ def test_a_job_runs_from_upload_to_a_model_that_loads_and_the_next_job_starts_fr
     assert client.wait(chained).status == "succeeded"
     client.download(chained, tmp_path / "chained", paths=["model"])
     assert_same_weights(load_plain(tmp_path / "chained/model"), load_plain(tmp_path / "download/model"), tolerance=0)
+
+
+def test_a_job_is_traced_and_rerun_until_an_input_changes(up, client, models, tmp_path):
+    def tuneyard(*words):
+        return CliRunner().invoke(main, list(map(str, words)), env={"TUNEYARD_URL": up.url})
+
+    def downloaded(job_id):
+        assert client.wait(job_id).status == "succeeded"
+        client.download(job_id, tmp_path / job_id, paths=["model"])
+        return tmp_path / job_id / "model"
+
+    base = shutil.copytree(models("llama"), models("llama").parent / "traced")
+    file = client.upload(write_jsonl(tmp_path / "März rows.jsonl", ROWS))
+    parent = client.wait(client.submit(tiny_spec(base, file.id)).id).id
+    client.set_alias("bot:live", parent)
+    child = client.submit(tiny_spec("bot:live", file.id, adapter={})).id
+    client.edit(child, name="renamed")
+    model = downloaded(child)
+    provenance, card = json.loads((model / "provenance.json").read_text()), (model / "README.md").read_text()
+    assert [provenance[key] for key in ("job", "name", "parents")] == [child, "renamed", [parent]]
+    assert (provenance["models"]["model"]["alias"], provenance["base_model"]["name"]) == ("bot:live", "traced")
+    assert [(each["name"], each["sha256"]) for each in provenance["data"]] == [(file.filename, file.sha256)]
+    assert all(text in card for text in (child, parent, file.filename, file.sha256))
+    assert str(tmp_path.parent) not in card + json.dumps(provenance)
+
+    client.delete_alias("bot:live")
+    again = downloaded(tuneyard("rerun", child).stdout.strip())
+    assert (again / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+    assert json.loads((again / "provenance.json").read_text())["rerun_of"] == child
+
+    (base / "chat_template.jinja").write_text((base / "chat_template.jinja").read_text() + " ")
+    changed = tuneyard("rerun", parent)
+    assert (changed.exit_code, "template or generation settings of traced" in changed.stderr) == (3, True)
+    client.delete(parent)
+    client.delete_file(file.id)
+    refused = tuneyard("rerun", child)
+    assert refused.exit_code == 1
+    assert all(text in refused.stderr for text in (f"{parent} was deleted", file.filename, file.sha256))
 
 
 def test_a_running_job_streams_its_outputs_and_cancel_ends_its_ranks(up, client, models, tmp_path):

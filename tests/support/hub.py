@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 import time
 from http.server import BaseHTTPRequestHandler
@@ -143,3 +144,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def use_hub_in_rank(port, cache, offline=False, token=None, then=None):
+    """As HF_ENDPOINT, HF_HUB_CACHE and HF_HUB_OFFLINE would, which the forked rank has already read."""
+    from huggingface_hub import constants, hf_api
+
+    constants.ENDPOINT = hf_api.api.endpoint = f"http://127.0.0.1:{port}"
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
+    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(cache), offline
+    os.environ.update(HF_TOKEN=token or "other-token", NO_PROXY="127.0.0.1")
+    if then:
+        then()

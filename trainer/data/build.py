@@ -36,6 +36,7 @@ class CacheManifest(BaseModel):
     fingerprint: str
     end_token_ids: list[int]
     template_token_ids: list[int]
+    digests: list[tuple[str, int]] = []  # Kept here, so that a cache hit reads and downloads nothing for them.
 
 
 def open_examples(folder: Path, split: Split) -> Examples | None:

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.launch.metering import Activity
+from tuneyard.core.provenance import DataInput
 from tuneyard.core.runs import JobWarning
 from tuneyard.core.settings import CacheSettings, PreparationLimits
 from tuneyard.core.spec import GrpoLoss, Spec
@@ -60,6 +61,7 @@ class PreparedData:
     """For a loss that samples its answers: one for each training example."""
     has_answers: bool = True
     file_names: list[str] = field(default_factory=list)
+    inputs: list[DataInput] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[JobWarning]:
@@ -135,6 +137,7 @@ def prepare_data(
         if limits is not None:
             SizeLimits(spec, limits).check(sources.files, builder.read_options)
         manifest = builder.build(folder)
+        manifest.digests = limiter.doing(Activity.FILES)(sources.digests)()
         require_unchanged()
         checked_report(manifest)
         (folder / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
@@ -190,6 +193,7 @@ def prepare_data(
         train_questions=questions_of(train, "train", None) if samples_answers else None,
         has_answers=not as_prompts,
         file_names=[file.name for file in sources.files],
+        inputs=sources.inputs(manifest.digests),
     )
 
 

@@ -1,7 +1,6 @@
-"""The export's README, in the hub's model card format. It is made to be published, so it names nothing private."""
+"""The export's README, in the hub's format, and its provenance. Both are to be published: no path, prompt or row."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,6 +12,7 @@ from huggingface_hub import metadata_load
 from pydantic import BaseModel
 
 from tuneyard.core.inputs.model_folders import MODEL_CARD
+from tuneyard.core.provenance import Provenance, Trace
 from tuneyard.core.runs import GraderScore
 from tuneyard.core.spec import Lora, Spec
 
@@ -20,9 +20,10 @@ from ..checkpoints.state import TrainingState
 from ..compression import compression_method
 from ..compression.report import Assessment, Size
 from ..grading.results import score_table
-from ..modeling.source import ModelSource
 from ..preparation.resolved import ResolvedSpec
+from ..preparation.tracing import untraced
 from .handover import scores_at
+from .lineage_section import lineage, named, plain
 from .vllm_serving import Serving
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -60,23 +61,40 @@ class ModelCard:
     assessment: Assessment | None = None
     graded: Mapping[str, GraderScore] = field(default_factory=dict)
 
+    @property
+    def trace(self) -> Trace:
+        resolved = self.resolved
+        return resolved.trace or untraced(resolved.spec.name, resolved.model, resolved.teacher)
+
+    def provenance(self, model_hash: str) -> Provenance:
+        scores = scores_at(self.state, self.step)
+        return Provenance(
+            **dict(self.trace),
+            step=self.step,
+            model_hash=model_hash,
+            versions=self.resolved.versions,
+            scores={name: score.model_dump(mode="json") for name, score in self.graded.items()},
+            held_out=scores.model_dump(mode="json") if scores else None,
+        )
+
     def text(self, saved: Saved, base: Path, *, for_adapter: bool) -> str:
-        spec = self.resolved.spec
+        spec, trace = self.resolved.spec, self.trace
         treated = "compressed" if spec.compression else "fine-tuned"
-        taught = f" Its teacher was {_named(self.resolved.teacher)}." if self.resolved.teacher else ""
+        taught = f" Its teacher was {named(teacher)}." if (teacher := trace.models.get("loss.teacher")) else ""
         sections = {
             "Results": self._results(for_adapter=for_adapter),
             "Compression": self._compression(saved.size),
             "Loading": self._loading_adapter(saved) if for_adapter else self._loading_model(saved),
             "Serving with vLLM": _serving(saved.serving) if for_adapter and saved.serving else [],
+            "Provenance": lineage(trace),
             # JSON puts no backtick at the start of a line, so nothing in the spec can close the fence.
             "Settings": [f"Without names, paths and texts.\n\n```json\n{json.dumps(_settings(spec), indent=2)}\n```"],
             "Versions": [", ".join(f"{name} {version}" for name, version in self.resolved.versions.items())],
         }
         paragraphs = [
             f"---\n{yaml.safe_dump(self._header(saved, base, for_adapter=for_adapter), sort_keys=False)}---",
-            f"# {_plain(spec.name or f'{treated.capitalize()} model')}",
-            f"This is {_named(self.resolved.model)}, {treated} with Tuneyard.{taught}",
+            f"# {plain(trace.name or f'{treated.capitalize()} model')}",
+            f"This is {named(trace.models['model'])}, {treated} with Tuneyard.{taught}",
             "The base model's licence applies.",
             *(text for title, texts in sections.items() if texts for text in (f"## {title}", *texts)),
         ]
@@ -158,11 +176,6 @@ def _serving(serving: Serving) -> list[str]:
     ]
 
 
-def _named(source: ModelSource) -> str:
-    """Any name but a hub id is a path, a URL or a job's id."""
-    return f"{_plain(source.name)} at commit {source.commit}" if source.commit else "a model from outside the hub"
-
-
 def _licence(base: Path) -> dict[str, object]:
     """Many models state their licence only at the top of their card."""
     try:
@@ -205,8 +218,3 @@ def _words() -> frozenset[object]:
             yield from (word for part in schema for word in within(part))
 
     return frozenset(word for word in within(Spec.model_json_schema()) if isinstance(word, str))
-
-
-def _plain(text: str) -> str:
-    """Users' text, as text in Markdown."""
-    return re.sub(r"([\\`*_\[\]<>&|~#!])", r"\\\1", " ".join(text.split()))

@@ -26,7 +26,7 @@ from ..building.model import BuiltModel, Recipe, build_model
 from ..checkpoints.format import Checkpoint
 from ..compression.report import Size, weight_bytes
 from ..modeling.config import auto_class, is_dequantized, load_config
-from ..modeling.source import ModelSource, content_hash, download_weights, resolve_source
+from ..modeling.source import ModelSource, content_hash, download_weights, resolve_source, weights_hash
 from ..runtime.result_store import ResultStore
 from . import checking, end_marker
 from .adapter_files import save_adapter
@@ -73,6 +73,9 @@ def export_model(
             copy_base_files(base, partial, tokenizer, trust_remote_code=recipe.options.trust_remote_code)
             spell_for_older_readers(partial)
             (partial / MODEL_CARD).write_text(card.text(saved, base, for_adapter=name == runs.ADAPTER), "utf-8")
+        provenance = card.provenance(weights_hash(partials[runs.MODEL]))
+        for partial in written.values():
+            (partial / runs.PROVENANCE).write_text(provenance.model_dump_json(indent=2), "utf-8")
         checking.check_model(partials[runs.MODEL], recipe, expected)
         release_memory()
         for name, partial in written.items():

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -25,7 +26,7 @@ from tuneyard.core.inputs.model_folders import (
 from tuneyard.core.settings import Settings
 from tuneyard.core.spec import ModelOptions
 
-from ..runtime.hashing import remembered_file_hash, text_hash
+from ..runtime.hashing import file_hash, remembered_file_hash, text_hash
 from ..runtime.hub import calling_hub
 
 log = logging.getLogger(__name__)
@@ -85,9 +86,13 @@ def content_hash(source: ModelSource, cache: Path) -> str:
         # Its base is known by content, since each machine may have that in another folder.
         manifest.get("recipe", {}).get("source", {}).pop("folder", None)
         return text_hash(json.dumps([manifest.get("files"), manifest.get("recipe")]))
+    return weights_hash(source.folder, lambda path: remembered_file_hash(path, cache))
+
+
+def weights_hash(folder: Path, hash_of: Callable[[Path], str] = file_hash) -> str:
     patterns = ["config.json", "model*.safetensors", "pytorch_model*.bin"]
-    files = sorted(path for pattern in patterns for path in source.folder.glob(pattern))
-    return text_hash(*(f"{path.name}:{remembered_file_hash(path, cache)}" for path in files))
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return text_hash(*(f"{path.name}:{hash_of(path)}" for path in files))
 
 
 def settings_folder(source: ModelSource) -> Path:

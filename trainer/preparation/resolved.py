@@ -13,6 +13,7 @@ from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import write_atomically
 from tuneyard.core.jobs.migrations import FIRST_MAX_LENGTH, from_format_1
+from tuneyard.core.provenance import Trace
 from tuneyard.core.spec import GrpoLoss, PreferenceLoss, Spec
 
 from ..modeling.source import ModelSource
@@ -50,6 +51,7 @@ class ResolvedSpec(BaseModel):
     data_revisions: dict[str, str]
     total_steps: int
     versions: dict[str, str]
+    trace: Trace | None = None  # The first release has none.
     longest_example: int | None = None  # Of the training data, once the resources are chosen.
 
     @model_validator(mode="before")

@@ -29,6 +29,9 @@ from .resolved import ResolvedSpec, library_versions, resolve_defaults, with_cho
 from .run_length import choose_run_length
 from .teacher_tokenizer import require_same_tokenizer
 from .template_source import pin_template
+from .tracing import other_versions, trace_run
+
+_CALIBRATION = "compression.calibration.data"
 
 
 @limiter.doing(Activity.MODEL)
@@ -93,6 +96,9 @@ def resolve_run(
         spec = _with_run_length(spec, data.train, earlier)
         plan = StepPlan(spec, data.train.lengths, data.train.group_starts)
     prompts = _encode_prompts(spec, tokenizer, context, chat=data.is_chat)
+    calibrated_on = calibration.inputs if calibration else []
+    files = [*data.inputs, *(each.model_copy(update={"key": _CALIBRATION}) for each in calibrated_on)]
+    sources = {"model": source} | ({"loss.teacher": teacher} if teacher else {})
     resolved = ResolvedSpec(
         spec=spec,
         model=source,
@@ -104,10 +110,12 @@ def resolve_run(
         data_revisions=data.revisions | (calibration.revisions if calibration else {}),
         total_steps=plan.total_steps,
         versions=library_versions(),
+        trace=trace_run(request, sources, files, spec.data.chat_template),
     )
     own_examples = calibration.train if calibration else None
+    warnings = [*data.warnings, *other_versions(request, resolved.versions)]
     return PreparedRun(
-        resolved, config, tokenizer, data, plan, own_examples, notes, data.warnings, prompts, exam, request.endpoints
+        resolved, config, tokenizer, data, plan, own_examples, notes, warnings, prompts, exam, request.endpoints
     )
 
 
@@ -163,5 +171,5 @@ def _prepare_calibration(spec: Spec, prepare: Callable[..., PreparedData]) -> Pr
     try:
         return prepare(spec.model_copy(update={"data": data, "loss": CrossEntropyLoss()}), on_report=lambda _: None)
     except RunError as error:
-        message = error.message.replace("data.train", "compression.calibration.data")
+        message = error.message.replace("data.train", _CALIBRATION)
         raise error.reworded(message) from error

@@ -15,6 +15,12 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
+def sha256(path: Path) -> str:
+    """Slower than `file_hash`, and what users can check."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def write_and_hash(path: Path, *contents: bytes | memoryview) -> str:
     """The `file_hash` of what it writes."""
     digest = xxhash.xxh3_128()

@@ -36,7 +36,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Jobs of a service, at TUNEYARD_URL": [
         *(jobs.submit, jobs.list_jobs, jobs.status, jobs.logs, jobs.download),
         *(control.cancel, control.pause, control.resume, control.delete),
-        *(lineage.edit, lineage.lineage, lineage.aliases),
+        *(lineage.edit, lineage.lineage, lineage.rerun, lineage.aliases),
         *(sweeps.sweep, sweeps.sweeps, files.files),
     ],
     "Running a service": [

@@ -155,6 +155,12 @@ class Client:
         named = {} if name is None else {"name": name or None}
         return parse(Job, self._connection.call("PATCH", route("jobs", job_id), json=body | named))
 
+    def rerun(self, job_id: str, *, idempotency_key: str | None = None) -> Job:
+        """A new job on the same inputs. It is refused if one is gone, and fails if one has changed."""
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        self._greet()
+        return parse(Job, self._connection.call("POST", route("jobs", job_id, "rerun"), headers=headers))
+
     def lineage(self, job_id: str) -> Lineage:
         """A job's aliases, parents, files and children."""
         return parse(Lineage, self._connection.call("GET", route("jobs", job_id, "lineage")))

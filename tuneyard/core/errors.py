@@ -24,6 +24,7 @@ class ErrorCode(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     DISK_FULL = "disk_full"
     RESUME_MISMATCH = "resume_mismatch"
+    INPUTS_CHANGED = "inputs_changed"
     CHECKPOINT_UNUSABLE = "checkpoint_unusable"
     EXPORT_CHECK_FAILED = "export_check_failed"
     TIME_LIMIT_REACHED = "time_limit_reached"

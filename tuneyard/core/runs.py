@@ -11,12 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from .endpoints import Endpoint
 from .errors import Failure, Work
 from .hardware import Machine, host_memory_mib
+from .provenance import Origin
 from .redaction import Redactor
 from .settings import DEFAULT_STALL_SECONDS, CacheSettings, PreparationLimits
 from .spec import AnySpec, BaseSpec, Resources, Stage
 
 MODEL = "model"
 ADAPTER = "adapter"
+ADAPTER_BASE_PREFIX = "base-"  # Of a folder inside that one.
 TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
 PLOTS = "plots"
@@ -38,6 +40,7 @@ TEACHER_DATA = "teacher_data.jsonl"
 HELD_OUT_TEACHER_DATA = "teacher_data.eval.jsonl"
 SUMMARY = "summary.json"
 MANIFEST = "manifest.json"
+PROVENANCE = "provenance.json"  # Inside the model's and the adapter's folders.
 # What a run needs only to resume.
 RESUMING_FOLDERS = (CHECKPOINTS, PRECOMPUTED)
 
@@ -112,6 +115,7 @@ class WarningCode(StrEnum):
     COMPRESSION_LOSS = "compression_loss"
     SETTINGS_CHANGED = "settings_changed"
     EXAMPLES_CHANGED = "examples_changed"
+    VERSIONS_CHANGED = "versions_changed"
     WORK_REPEATED = "work_repeated"
     HELD_OUT_LOSS_ROSE = "held_out_loss_rose"
     SCORE_FELL = "score_fell"
@@ -148,6 +152,7 @@ class RunRequest(BaseModel):
     # The local path behind each file id, job or relative path in the spec. A model that is not here is a hub id.
     locations: dict[str, Path]
     cache: CacheSettings
+    origin: Origin = Origin()
     # Those that the spec's graders name.
     endpoints: dict[str, Endpoint] = {}
     device: Literal["cpu", "cuda"] = "cpu"

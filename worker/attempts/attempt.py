@@ -29,6 +29,7 @@ from ..tracking.following import Tracking
 from . import blame, machines
 from .inputs import fetch_inputs
 from .lease_holder import LeaseHolder
+from .origin import origin_of
 from .storage_watch import StorageWatch
 from .supervision import Supervisor
 from .workspace import Workspace, open_scratch, open_workspace
@@ -130,6 +131,7 @@ class _Attempt:
                     outcome = Stopped()
                     if not holder.should_stop:
                         export = request.to_export(holder.job.warnings)
+                        export.origin = export.origin.model_copy(update={"name": holder.job.name})
                         supervisor, outcome = self._launch(export, environment, workspace)
                 if tracking is not None:
                     tracking.outcome = outcome
@@ -177,6 +179,7 @@ class _Attempt:
         return RunRequest(
             stage=lease.stage,
             spec=job.spec_to_run,
+            origin=self._holder.while_renewing(lambda: origin_of(job, host.storage), unless_stopped=True),
             locations=locations,
             output=workspace.folder,
             cache=host.settings.cache_settings.model_copy(update={"refresh": False} if trains else {}),

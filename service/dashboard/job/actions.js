@@ -10,7 +10,7 @@ import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
 import { DeleteDialog } from "../parts/deletion.js";
 import { Dialog } from "../parts/dialog.js";
-import { Edit, SetAlias } from "./lineage.js";
+import { Edit, Rerun, SetAlias } from "./lineage.js";
 
 const USUAL_RESOURCES = ["gpus_per_node", "nodes", "pool", "time_limit_minutes"].map((key) => `resources.${key}`);
 
@@ -73,6 +73,7 @@ export function Actions({ job, onChange }) {
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
       ${job.status === "succeeded" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${hasEnded(job) && html`<button onClick=${ask(Rerun)}>Rerun</button>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
     <${Trouble} error=${action.error} />

@@ -1,5 +1,5 @@
 // A job's labels and aliases, what it came from, and what came from it.
-import { get, jobPath } from "../lib/api.js";
+import { get, jobPath, post } from "../lib/api.js";
 import { count } from "../lib/format.js";
 import { jobLink, jobTitle } from "../lib/jobs.js";
 import { aliasLink, aliasPath, send } from "../lib/lineage.js";
@@ -64,6 +64,16 @@ export function SetAlias({ job, onChange, onClose }) {
   `;
 }
 
+export function Rerun({ job, onClose }) {
+  const [headers] = useState({ "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") });
+  const start = () => post(jobPath(job.id, "/rerun"), undefined, headers).then(({ id }) => location.assign(jobLink(id)));
+  return html`
+    <${Dialog} title="Rerun ${jobTitle(job)}?" confirm="Start the rerun" onConfirm=${start} onClose=${onClose}>
+      <p>A new job, with the same spec, data and models. If any of them has changed, it stops and says which.</p>
+    <//>
+  `;
+}
+
 export const Tags = ({ job }) =>
   job.tags.map((tag) => html`<a class="badge tag" href=${withQuery("#/jobs", { tag })}>${tag}</a>`);
 
@@ -95,6 +105,7 @@ export function Lineage({ job, lineage }) {
   const relatives = (jobs) => jobs.map((each) => html`<${Relative} job=${each} />`);
   const rows = [
     job.notes && ["Notes", html`<p>${job.notes}</p>`],
+    job.rerun_of && ["Rerun of", html`<a href=${jobLink(job.rerun_of)}><code>${job.rerun_of}</code></a>`],
     parents.length && ["Parents", html`<ul>${relatives(parents)}</ul>`],
     files.length && ["Files", html`<ul>${files.map((file) => html`<${File} file=${file} />`)}</ul>`],
     total && ["Children", html`<ul>${relatives(shown)}${more}</ul>`],

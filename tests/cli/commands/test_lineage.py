@@ -110,6 +110,20 @@ def test_a_job_is_kept_while_an_alias_names_it_and_the_history_stays(api, client
     assert "needs the service" in tuneyard("train", "spec.json", "--output", "out", status=1).stderr
 
 
+def test_a_rerun_is_made_once_and_only_of_inputs_that_were_recorded(api, client, tmp_path):
+    commit, path = "1" * 40, tmp_path / "rows.csv"
+    first = finished_job(api, {"resolved_spec.json": json.dumps({"model": {"commit": commit}}).encode()})[0]
+    again = client.rerun(first, idempotency_key=first)
+    assert (again.rerun_of, again.spec["model"]["revision"]) == (first, commit)
+    assert client.rerun(first, idempotency_key=first).id == again.id
+    with pytest.raises(ConflictError, match="another request"):
+        client.rerun(again.id, idempotency_key=first)
+    path.write_text("a,b")
+    untraced = run(api.store, client.submit(SPEC | {"data": {"train": str(path)}}).id, Finished()).id
+    with pytest.raises(ConflictError, match=r"no record of what .*rows\.csv held"):
+        client.rerun(untraced)
+
+
 def test_only_a_person_is_asked_before_deleting_what_others_came_from(api, client, tuneyard, monkeypatch):
     def family():
         parent, file = finished_job(api, MODEL)[0], api.call("POST", "/files", files={"file": ("a", next(rows))})

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.hub import Hub, Repo
+from tests.support.hub import Hub, Repo, use_hub_in_rank
 from tests.support.models import TEMPLATE, make_model, make_tokenizer
 from tests.support.plain_loop import assert_equals_plain_loop
 from tests.support.servers import free_port
@@ -29,25 +29,13 @@ def hub(models, tmp_path):
         yield server
 
 
-def _use_hub(port, cache, offline=False, token=None, then=None):
-    """As HF_ENDPOINT, HF_HUB_CACHE and HF_HUB_OFFLINE would, which the forked rank has already read."""
-    from huggingface_hub import constants, hf_api
-
-    constants.ENDPOINT = hf_api.api.endpoint = f"http://127.0.0.1:{port}"
-    constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
-    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(cache), offline
-    os.environ.update(HF_TOKEN=token or "other-token", NO_PROXY="127.0.0.1")
-    if then:
-        then()
-
-
 def _require_safetensors():
     os.environ["TUNEYARD_REQUIRE_SAFETENSORS"] = "true"
 
 
 @pytest.fixture
 def on_hub(hub, tmp_path):
-    return lambda **options: partial(_use_hub, options.pop("port", hub.server_port), tmp_path / "hub", **options)
+    return lambda **options: partial(use_hub_in_rank, options.pop("port", hub.server_port), tmp_path / "hub", **options)
 
 
 def test_the_commit_is_pinned_and_the_cache_serves_offline(hub, on_hub, models, rows, data, tmp_path, out):

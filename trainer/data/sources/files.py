@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
+from tuneyard.core.jobs.records import is_id
+from tuneyard.core.provenance import DataInput, last_name
 from tuneyard.core.spec import Data, HubDataset, Source
 from tuneyard.core.text import printable
 from tuneyard.reading.readers.arrays import ARRAY_NAMES
 from tuneyard.reading.readers.formats import format_suffix
 from tuneyard.reading.records import BadFileError
 
-from ...runtime.hashing import remembered_file_hash, text_hash
+from ...runtime.hashing import remembered_file_hash, sha256, text_hash
 from ..errors import invalid, not_found
 from . import hub
 from .folders import list_folder
@@ -33,6 +35,8 @@ class DataFile:
     path: Path
     remote: hub.HubFile | None = None
     """For a hub file, `path` is only valid after `Sources.download`."""
+    root: Path = Path()
+    """Where its source lies: the file itself, or a folder above it."""
 
     @property
     def size(self) -> int:
@@ -42,6 +46,14 @@ class DataFile:
     def parts(self) -> list[Path]:
         """A folder stands for the token arrays in it."""
         return [self.path / name for name in ARRAY_NAMES] if self.path.is_dir() else [self.path]
+
+    @property
+    def public_names(self) -> list[str]:
+        """Of its parts, without the folders above its source."""
+        if self.remote:
+            return [f"{self.remote.dataset}/{self.remote.path}"]
+        top = PurePosixPath(last_name(str(self.source.source)))
+        return [printable(str(top / path.relative_to(self.root))) for path in self.parts]
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:
@@ -56,6 +68,7 @@ class _Found(NamedTuple):
     suffix: str
     path: Path
     remote: hub.HubFile | None = None
+    root: Path = Path()
 
 
 class Sources:
@@ -99,6 +112,27 @@ class Sources:
             )
         )
 
+    def digests(self) -> list[tuple[str, int]]:
+        """The SHA-256 and the size of each part of each file, once they are downloaded."""
+        parts = [path for file in self.files for path in file.parts]
+        found = {path: (sha256(path), path.stat().st_size) for path in set(parts)}
+        return [found[path] for path in parts]
+
+    def inputs(self, digests: list[tuple[str, int]]) -> list[DataInput]:
+        """For the run's provenance."""
+        named = [(file, name) for file in self.files for name in file.public_names]
+        return [
+            DataInput(
+                key=f"data.{file.split}",
+                name=name,
+                sha256=digest,
+                bytes=size,
+                file=source if isinstance(source := file.source.source, str) and is_id("file", source) else None,
+                commit=file.remote.commit if file.remote else None,
+            )
+            for (file, name), (digest, size) in zip(named, digests, strict=True)
+        ]
+
     def download(self, max_bytes: float) -> None:
         hub.require_room([file.remote for file in self.files if file.remote], self._cache, max_bytes)
         for file in self.files:
@@ -128,7 +162,7 @@ class Sources:
                 raise not_found(f"{source} is neither a file nor a folder. Save the data to a file, and name that.")
         except OSError as error:
             raise not_found(f"{source} cannot be read: {error.strerror}. Check its permissions.") from error
-        return [_Found(name, format_suffix(file.name), file) for name, file in found]
+        return [_Found(name, format_suffix(file.name), file, root=path) for name, file in found]
 
     def _hub_files(self, source: HubDataset, pinned: Mapping[str, str]) -> list[_Found]:
         key = f"{source.dataset}@{source.revision}" if source.revision else source.dataset

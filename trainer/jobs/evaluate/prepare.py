@@ -12,6 +12,7 @@ from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.files import write_atomically
 from tuneyard.core.launch.metering import Activity
+from tuneyard.core.provenance import Trace
 from tuneyard.core.runs import Phase, RunRequest
 from tuneyard.core.spec import EvaluateSpec, Spec
 from tuneyard.core.spec.training import Grading
@@ -25,6 +26,7 @@ from ...preparation.exam import Exam, set_exam
 from ...preparation.resolved import library_versions, resolve_defaults
 from ...preparation.resolving import pinned_source
 from ...preparation.template_source import pin_template
+from ...preparation.tracing import other_versions, trace_run
 from ...runtime.limits import limiter
 from ...runtime.reporting import Reporter
 
@@ -40,6 +42,7 @@ class ResolvedEvaluation(BaseModel):
     data_hash: str
     data_revisions: dict[str, str]
     versions: dict[str, str]
+    trace: Trace | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def prepare_evaluation(request: RunRequest, reporter: Reporter, *, writes: bool)
     except RunError as error:
         raise error.reworded(_as_evaluation(error.message)) from error
     if writes:
-        warnings = prepared.data.warnings
+        warnings = prepared.data.warnings + other_versions(request, library_versions())
         reporter.pass_on([each.model_copy(update={"message": _as_evaluation(each.message)}) for each in warnings])
         log.info(
             "%s",
@@ -130,6 +133,8 @@ def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> Prepar
             if writes and reports:
                 write_atomically(request.output / runs.DATA_REPORT, reports[-1].model_dump_json(indent=2))
         spec, exam = set_exam(spec, data, request.endpoints)
+    files = [each.model_copy(update={"key": "data.eval"}) for each in data.inputs]
+    trace = trace_run(request, {"model": source}, files, spec.data.chat_template)
     if writes:
         log.info("Evaluation data: %s", data.report.counts())
         grading = Grading(**{key: getattr(spec.evaluation, key) for key in Grading.model_fields})
@@ -139,6 +144,7 @@ def _resolve(request: RunRequest, reporter: Reporter, *, writes: bool) -> Prepar
             data_hash=data.fingerprint,
             data_revisions=data.revisions,
             versions=library_versions(),
+            trace=trace,
         )
         write_atomically(path, resolved.model_dump_json(indent=2))
     if exam is not None:  # The scores are all that this job is for.

@@ -17,6 +17,7 @@ from ...export.writing import export_model, load_model, weights_folder
 from ...grading.held_out import ORIGINAL, read_graded
 from ...grading.results import write_results
 from ...metrics.plots import draw_plots
+from ...preparation.tracing import public_name
 from ...runtime.reporting import Reporter
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,10 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     recipe, checkpoint = _on_this_machine(handover.recipe, request), handover.checkpoint(output)
     load = partial(load_model, recipe, checkpoint, calibration_store(output), request.cache.folder)
     base = weights_folder(recipe.source, recipe.options, request.cache.folder)
-    card = ModelCard(handover.resolved, state, handover.step, assessment, graded)
+    resolved = handover.resolved
+    if resolved.trace is not None:  # The job may have been renamed while it trained.
+        resolved.trace.name = public_name(request)
+    card = ModelCard(resolved, state, handover.step, assessment, graded)
     size = export_model(recipe, base, load, checkpoint, handover.tokenizer(output), card, output)
     if assessment is not None:
         report = assessment.report(size)

@@ -1,13 +1,17 @@
-"""The commands that label jobs and trace them."""
+"""The commands that label jobs, trace them and repeat them."""
+
+from pathlib import Path
 
 import click
 
 from ..remote.connecting import connect
-from ..remote.ids import find_job
-from ..remote.options import job_argument, json_option, limit_option
+from ..remote.ids import find_job, looks_like_job
+from ..remote.options import follow_option, job_argument, json_option, limit_option
 from ..terminal.display import print_json, print_list
+from ..terminal.extras import require
 from ..terminal.lineage import print_aliases, print_lineage
 from .jobs import report
+from .local import run_locally
 
 _alias_argument = click.argument("name", metavar="ALIAS")
 _project_option = click.option("--project", help="For an admin key.  [default: the key's own]")
@@ -43,6 +47,45 @@ def lineage(job_name: str, as_json: bool) -> None:
     """Show a job's aliases, parents, files and children."""
     client = connect()
     (print_json if as_json else print_lineage)(client.lineage(find_job(client, job_name)))
+
+
+@click.command()
+@job_argument
+@click.option("--output", type=click.Path(file_okay=False, path_type=Path), help="For a run's folder: the new run's.")
+@follow_option
+@json_option
+def rerun(job_name: str, output: Path | None, follow: bool, as_json: bool) -> None:
+    """Repeat a job on the same inputs, or say which has changed. Prints the new job's id.
+
+    With --output, JOB is the folder of a `tuneyard train`, which is repeated on this machine.
+    """
+    if output is not None:
+        _rerun_locally(Path(job_name), output, as_json=as_json)
+        return
+    if Path(job_name).is_dir() and not looks_like_job(job_name):
+        raise click.UsageError("A run's folder needs --output, for the new run.")
+    from ..remote.following import await_input_check
+
+    client = connect()
+    job = client.rerun(find_job(client, job_name))
+    if follow or not as_json:
+        click.echo(job.id, err=as_json)
+    if not follow and (job := await_input_check(client, job)).status.has_ended and job.status != "succeeded":
+        follow = True  # It reports the end, and exits as that says.
+    if follow or as_json:
+        report(client, job, as_json=as_json, follow=follow, err=True)
+
+
+def _rerun_locally(run: Path, output: Path, *, as_json: bool) -> None:
+    require("worker")
+    from ..local.submitted import recall
+
+    if not run.is_dir():
+        raise click.UsageError(f"{run} is not a run's folder. Leave out --output to rerun a job.")
+    if output.resolve() == run.resolve():
+        raise click.UsageError("--output should be another folder than the first run's.")
+    file, recorded = recall(run)
+    run_locally(file, output, as_json=as_json, repeats=recorded)
 
 
 @click.group()

@@ -1,9 +1,12 @@
 """The commands that need no service."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,6 +17,11 @@ from ..remote.options import set_option, spec_argument, trust_option
 from ..terminal import exits
 from ..terminal.display import describe_scores, print_json
 from ..terminal.extras import require
+
+if TYPE_CHECKING:
+    from tuneyard.core.provenance import Recorded
+
+    from ..specs.spec_files import SpecFile
 
 _output = click.option(
     "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="Where the results go."
@@ -44,21 +52,33 @@ def _require_unused(output: Path, *names: str) -> None:
 def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     """Run a spec with no service. The same command again resumes."""
     require("worker")
+    from ..specs.spec_files import load_spec
+
+    run_locally(load_spec(spec_path, overrides), output, as_json=as_json)
+
+
+def run_locally(file: SpecFile, output: Path, *, as_json: bool, repeats: Recorded | None = None) -> None:
     from tuneyard.core import runs
     from tuneyard.core.jobs import migrations
+    from tuneyard.core.provenance import Origin
 
     from ..local.foreground import run_in_foreground
     from ..local.local_request import local_request
-    from ..specs.spec_files import load_spec
+    from ..local.submitted import remember
 
-    request = local_request(load_spec(spec_path, overrides), output)
+    request = local_request(file, output).model_copy(update={"origin": Origin(repeats=repeats)})
     if migrations.holds_first_release_work(output):
         request = request.model_copy(update={"spec": migrations.as_first_read(request.spec)})
     result = request.spec.result
     if not (output / runs.RESOLVED_SPEC).exists():
         _require_unused(output, result, runs.ADAPTER, runs.CHECKPOINTS, runs.METRICS, runs.SAMPLES, runs.SUMMARY)
     with exclusive(output, "tuneyard train"):
+        # A run that has results may refuse this spec, and then keeps its own.
+        if not runs.has_results(output):
+            remember(request.spec, file.paths, output)
         outcome, warnings = run_in_foreground(request)
+        if not isinstance(outcome, runs.Failed):
+            remember(request.spec, file.paths, output)
     if isinstance(outcome, runs.Stopped):
         click.echo("Stopped. Run the same command to go on.", err=True)
         raise SystemExit(exits.INTERRUPTED)

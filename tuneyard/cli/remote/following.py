@@ -5,6 +5,9 @@ import time
 import click
 
 from tuneyard.client import Client, Job, Sweep, UnavailableError
+from tuneyard.core.inputs.changeable import changeable_inputs
+from tuneyard.core.spec.parsing import parse_spec
+from tuneyard.core.text import printable
 
 from ..terminal.display import describe_state, describe_warning
 from ..terminal.progress import RunBar
@@ -32,6 +35,15 @@ def follow_job(client: Client, job_id: str) -> Job:
         click.echo(f"\nThe job is not stopped. To follow it again: tuneyard status {job_id} --follow", err=True)
         raise
     return job
+
+
+def await_input_check(client: Client, job: Job) -> Job:
+    """A rerun once it is prepared, if only a worker can tell whether its inputs are the same."""
+    if not (names := changeable_inputs(parse_spec(job.spec)).values()):
+        return job
+    click.echo(printable(f"Waiting for a worker to check {', '.join(names)}. Ctrl-C leaves the job queued."), err=True)
+    next((event for event in client.events(job.id) if event.type == "prepared"), None)
+    return client.job(job.id)
 
 
 def follow_sweep(client: Client, sweep_id: str) -> Sweep:

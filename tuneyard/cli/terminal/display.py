@@ -72,6 +72,7 @@ def describe_job(job: Job) -> str:
         "error": job.error and f"{job.error.message} [{job.error.code}]",
         "warnings": "\n".join(f"{each.message} [{each.code}]" for each in job.warnings),
         "model": _model(job) + (f" ({job.submitted_aliases['model']})" if "model" in job.submitted_aliases else ""),
+        "rerun of": job.rerun_of,
         "tags": ", ".join(job.tags),
         "notes": job.notes,
         "created": when(job.created_at),

@@ -85,6 +85,7 @@ class JobView(BaseModel):
     notes: str = ""
     project: str = DEFAULT_PROJECT
     sweep: str | None = Field(default=None, description="The id of the sweep that made it.")
+    rerun_of: str | None = Field(default=None, description="The id of the job that it repeats.")
     submitted_aliases: dict[str, str] = Field(
         default={}, description="By the spec's key, the alias that was submitted where it now has `job:<id>`."
     )

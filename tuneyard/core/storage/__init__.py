@@ -3,6 +3,7 @@
 format.json                     its identity, and the version of this layout and of the names and marks in it
 files/, file-order/             what `uploads` keeps
 jobs/<id>/job.json              the job as it was accepted
+jobs/<id>/repeated.json         for a rerun, the inputs of the first run
 jobs/<id>/attempts/, ...        what `outputs` keeps
 jobs/<id>/history/, deleted/    what `history` keeps
 records/<kind>/                 keys, projects and the like

@@ -10,7 +10,9 @@ from redis import RedisError
 
 from ..jobs.projects import DEFAULT_PROJECT
 from ..jobs.records import JobRecord
+from ..jobs.reruns import REPEATED
 from ..jobs.transitions import JobStateError
+from ..provenance import Recorded
 from ..redis import keys
 from ..redis.connections import RUN_ARGUMENTS, SOCKET_TIMEOUT_SECONDS, RebuildingError, connect, require_checked
 from ..redis.types import Commands
@@ -83,12 +85,19 @@ class DurableStore(JobStore):
         idempotency_key: str | None,
         project: str = DEFAULT_PROJECT,
         jobs_by_alias: Mapping[str, str] = {},
+        repeats: tuple[str, Recorded] | None = None,
     ) -> JobRecord:
-        """The new job, or the one that the key has already made. Either is in storage by the time it is returned."""
+        """The new job, or the one that the key has already made. Either is in storage by the time it is returned.
+
+        A rerun `repeats` a job, given by its id and what it recorded of its inputs.
+        """
         self.require_whole()
         self._storage.require_present()
         new = self.new_record(job_id, spec, idempotency_key, project, None, jobs_by_alias)
         try:
+            if repeats is not None:
+                new.rerun_of = repeats[0]
+                self._storage.job(new.id).write(REPEATED, repeats[1].model_dump_json())
             self._storage.add_job(new)
             job = self.add(new)
         except (OSError, JobStateError):
