@@ -9,8 +9,10 @@ import subprocess
 import httpx
 import psutil
 import pytest
+import torch
 import yaml
 from click.testing import CliRunner
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from tests.support.cluster import are_gone, planting, ranks_below
@@ -88,7 +90,7 @@ def test_a_job_is_traced_and_rerun_until_an_input_changes(up, client, models, tm
 
     base = shutil.copytree(models("llama"), models("llama").parent / "traced")
     file = client.upload(write_jsonl(tmp_path / "März rows.jsonl", ROWS))
-    parent = client.wait(client.submit(tiny_spec(base, file.id)).id).id
+    parent = client.wait(client.submit(tiny_spec(base, file.id, adapter={})).id).id
     client.set_alias("bot:live", parent)
     child = client.submit(tiny_spec("bot:live", file.id, adapter={})).id
     client.edit(child, name="renamed")
@@ -109,6 +111,9 @@ def test_a_job_is_traced_and_rerun_until_an_input_changes(up, client, models, tm
     changed = tuneyard("rerun", parent)
     assert (changed.exit_code, "template or generation settings of traced" in changed.stderr) == (3, True)
     client.delete(parent)
+    client.download(child, tmp_path / "alone", paths=["adapter"])
+    adapted, ids = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "alone/adapter"), torch.arange(32)[None]
+    torch.testing.assert_close(adapted(ids).logits, load_plain(model)(ids).logits)
     client.delete_file(file.id)
     refused = tuneyard("rerun", child)
     assert refused.exit_code == 1

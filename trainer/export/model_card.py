@@ -51,6 +51,7 @@ class Saved(NamedTuple):
     grew: bool
     was_dequantized: bool
     serving: Serving | None  # Of its adapter.
+    own_base: str | None  # The folder in the adapter's that holds its base.
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,13 @@ class ModelCard:
         assert spec.adapter is not None
         if spec.compression is not None:
             return ["Use the merged model: this adapter was trained inside the compressed layers, not on the original."]
+        finish = "Pass it to `PeftModel.from_pretrained`, and use this folder's tokenizer and generation config."
+        if saved.own_base is not None:
+            return [
+                f"1. Load this folder's `./{saved.own_base}` with `{saved.auto_class}.from_pretrained`.\n1. {finish}",
+                "That is the base as the adapter was trained on it. On any earlier model of its line, the adapter may "
+                "load without an error and give wrong answers.",
+            ]
         steps = {
             f"Load the base model with `{saved.auto_class}.from_pretrained`.": True,
             "Have it dequantized, as with `Mxfp4Config(dequantize=True)`.": saved.was_dequantized,
@@ -157,7 +165,7 @@ class ModelCard:
                 options.context or options.arguments
             ),
             "Call its `resize_token_embeddings(len(tokenizer))`. The adapter has the new rows.": saved.grew,
-            "Pass it to `PeftModel.from_pretrained`, and use this folder's tokenizer and generation config.": True,
+            finish: True,
         }
         return ["\n".join(f"1. {step}" for step, applies in steps.items() if applies)]
 

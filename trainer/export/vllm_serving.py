@@ -14,6 +14,7 @@ from tuneyard.core import runs
 
 from ..building.model import BuiltModel, Recipe
 from ..modeling.adapter import adapted_experts
+from .adapter_base import own_base_name
 from .adapter_files import PREFIX
 
 FOLDER = "vllm"
@@ -64,7 +65,8 @@ def prepare_serving(built: BuiltModel, recipe: Recipe, folder: Path, *, was_dequ
     else:
         options.append(f"--lora-modules tuned={path}")
     # Or it would take the chat template and the stop tokens from the base.
-    start = f"vllm serve BASE_MODEL --tokenizer {runs.ADAPTER} --generation-config {runs.ADAPTER}"
+    base = f"{runs.ADAPTER}/{own_base}" if (own_base := own_base_name(recipe)) else "BASE_MODEL"
+    start = f"vllm serve {base} --tokenizer {runs.ADAPTER} --generation-config {runs.ADAPTER}"
     return Serving(command=" \\\n  ".join([start, *options]), has_own_folder=bool(layers))
 
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode, RunError
-from tuneyard.core.files import hidden_twin, publish_folder, remove_folder
+from tuneyard.core.files import hidden_twin, link_or_copy, publish_folder, remove_folder
 from tuneyard.core.inputs.cache_folders import KEPT_UNUSED_SECONDS, hold, remove_unheld
 from tuneyard.core.inputs.model_folders import MODEL_CARD
 from tuneyard.core.runs import RunRequest
@@ -29,6 +29,7 @@ from ..modeling.config import auto_class, is_dequantized, load_config
 from ..modeling.source import ModelSource, content_hash, download_weights, resolve_source, weights_hash
 from ..runtime.result_store import ResultStore
 from . import checking, end_marker
+from .adapter_base import is_as_loaded, own_base_name, save_changed_base
 from .adapter_files import save_adapter
 from .base_files import copy_base_files
 from .merging import merge_layers, merges
@@ -59,6 +60,8 @@ def export_model(
     tokenizer: PreTrainedTokenizerBase,
     card: ModelCard,
     output: Path,
+    *,
+    is_for_cache: bool = False,
 ) -> Size:
     """`base` is the base model's `weights_folder`, and `load` gives the model with the weights of `checkpoint`."""
     partials = {name: hidden_twin(output / name) for name in (runs.ADAPTER, runs.MODEL)}
@@ -78,12 +81,24 @@ def export_model(
             (partial / runs.PROVENANCE).write_text(provenance.model_dump_json(indent=2), "utf-8")
         checking.check_model(partials[runs.MODEL], recipe, expected)
         release_memory()
+        if saved.own_base is not None and not is_for_cache:
+            _add_base(recipe, base, tokenizer, partials[runs.ADAPTER] / saved.own_base, grew=saved.grew)
         for name, partial in written.items():
             publish_folder(partial, output / name)
         return saved.size
     finally:
         for partial in partials.values():
             remove_folder(partial)
+
+
+def _add_base(recipe: Recipe, base: Path, tokenizer: PreTrainedTokenizerBase, folder: Path, *, grew: bool) -> None:
+    if is_as_loaded(recipe) and not grew:
+        link_or_copy(base, folder)
+        return
+    expected = save_changed_base(recipe, base, tokenizer, folder)
+    release_memory()
+    checking.check_model(folder, recipe, expected)
+    release_memory()
 
 
 def _save(
@@ -96,7 +111,10 @@ def _save(
     built.compression.unwrap(model)
     tie_bases(model, False)
     was_dequantized, serving = is_dequantized(load_config(base, recipe.options)), None
+    own_base = own_base_name(recipe)
     if built.peft is not None:
+        if own_base is not None:  # With the dot, it cannot be taken for a hub id.
+            built.peft.peft_config["default"].base_model_name_or_path = f"./{own_base}"
         save_adapter(built.peft, folders[runs.ADAPTER])
         checking.check_adapter(folders[runs.ADAPTER], built)
         serving = prepare_serving(built, recipe, folders[runs.ADAPTER], was_dequantized=was_dequantized)
@@ -115,6 +133,7 @@ def _save(
         grew=built.grew,
         was_dequantized=was_dequantized,
         serving=serving,
+        own_base=own_base,
     )
     is_as_saved = recipe.adapter is None and recipe.compression is None
     return checking.expect(model, trained, checkpoint if is_as_saved else None), saved
@@ -128,7 +147,13 @@ def release_memory() -> None:
 
 
 def export_checkpoint(
-    folder: Path, output: Path, cache: Path, *, trust_remote_code: bool, to_train: bool = False
+    folder: Path,
+    output: Path,
+    cache: Path,
+    *,
+    trust_remote_code: bool,
+    to_train: bool = False,
+    is_for_cache: bool = False,
 ) -> None:
     """Export any kept checkpoint. It needs its base model, but not its data or the rest of its run."""
     checkpoint = Checkpoint.open(folder).verify()
@@ -144,7 +169,7 @@ def export_checkpoint(
         return replace(built, compression=built.compression.for_further_training(built.model)) if to_train else built
 
     base = weights_folder(manifest.recipe.source, manifest.recipe.options, cache)
-    export_model(manifest.recipe, base, load, checkpoint, tokenizer, card, output)
+    export_model(manifest.recipe, base, load, checkpoint, tokenizer, card, output, is_for_cache=is_for_cache)
 
 
 def export_starting_checkpoints(request: RunRequest) -> None:
@@ -173,6 +198,11 @@ def weights_folder(source: ModelSource, options: ModelOptions, cache: Path, *, t
     with FileLock(exported / ".lock"):
         if not (exported / runs.MODEL).exists():
             export_checkpoint(
-                source.folder, exported, cache, trust_remote_code=options.trust_remote_code, to_train=to_train
+                source.folder,
+                exported,
+                cache,
+                trust_remote_code=options.trust_remote_code,
+                to_train=to_train,
+                is_for_cache=True,
             )
     return exported / runs.MODEL

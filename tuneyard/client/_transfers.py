@@ -1,12 +1,13 @@
 """Files to and from the service, in constant memory."""
 
 import io
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from tuneyard.core import runs
-from tuneyard.core.files import replacing
+from tuneyard.core.files import replacing, write_atomically
 from tuneyard.core.jobs.records import Artifact
 from tuneyard.core.runs import RESUMING_FOLDERS
 
@@ -17,6 +18,7 @@ from ._errors import ClientError, ConflictError, InvalidRequestError, NotFoundEr
 OnProgress = Callable[[int, int], object]
 
 _READ_BY_LOADERS = (".safetensors", ".bin", ".json", ".jinja")
+_ADAPTER_CONFIG, _BASE_KEY = "adapter_config.json", "base_model_name_or_path"
 
 
 class _WatchedFile(io.FileIO):
@@ -76,7 +78,17 @@ def download(
         with replacing(folder / path) as file:
             _fetch(connection, route("jobs", job_id, "artifacts", *path.parts), file, report)
         done += artifact.bytes
+    if any(artifact.path == f"{runs.ADAPTER}/{_ADAPTER_CONFIG}" for artifact in chosen):
+        point_adapter_at_its_base(folder / runs.ADAPTER)
     return [folder / artifact.path for artifact in chosen]
+
+
+def point_adapter_at_its_base(adapter: Path) -> None:
+    """If it came with one. peft would look for a relative name in the current folder."""
+    path = adapter / _ADAPTER_CONFIG
+    for base in adapter.glob(f"{runs.ADAPTER_BASE_PREFIX}*"):
+        if (config := json.loads(path.read_bytes())).get(_BASE_KEY) == f"./{base.name}":
+            write_atomically(path, json.dumps(config | {_BASE_KEY: str(base.resolve())}, indent=2))
 
 
 def _fetch(connection: Connection, url: str, file: BinaryIO, on_position: Callable[[int], None]) -> None:
