@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tuneyard.core import runs
 from tuneyard.core.inputs.changeable import changeable_inputs
-from tuneyard.core.jobs.records import JobRecord, is_id, new_id
+from tuneyard.core.jobs.records import JobRecord, is_id, new_id, parse_job_reference
 from tuneyard.core.jobs.reruns import REPEATED, pinned
 from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.provenance import Recorded
@@ -65,6 +65,8 @@ def _deleted(job: JobRecord, recorded: Recorded, backend: Backend) -> Iterator[s
 
 def _unrecorded(job: JobRecord, recorded: Recorded) -> Iterator[str]:
     if recorded.trace is None and (job.prepared or job.attempt):
-        for key, name in changeable_inputs(job.spec).items():
+        # A hub model counts too, where its kind of job records no commit.
+        models = {key: each.name for key, each in job.spec.models.items() if not parse_job_reference(each.name)}
+        for key, name in (models | changeable_inputs(job.spec)).items():
             if key not in recorded.models:
                 yield f"{key}: it has no record of what {name} held"

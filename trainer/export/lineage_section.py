@@ -19,17 +19,17 @@ def named(model: ModelInput) -> str:
         return plain(f"{model.name} at commit {model.commit}")
     what = "the model" if model.step is None else f"step {model.step}"
     if model.job:
-        return plain(f"{what} of {model.job}" + (f" (then {model.alias})" if model.alias else ""))
+        return plain(f"{what} of {model.job}" + (f" (by the alias {model.alias})" if model.alias else ""))
     return plain(f"{what} in {model.name}")
 
 
 def lineage(trace: Trace) -> list[str]:
-    maker = f"the job {trace.job}" if trace.job else "a run of `tuneyard train`"
+    maker = trace.job or "a run of `tuneyard train`"
     repeated = f", a rerun of {trace.rerun_of}" if trace.rerun_of else ""
     facts = [f"- `{key}`: {named(model)}" for key, model in trace.models.items()]
     if trace.ancestors:
         facts += [f"- Trained before by {_ancestor(each)}" for each in trace.ancestors]
-        facts.append(f"- At the start of that line: {named(trace.base_model)}")
+        facts.append(f"- The original base model: {named(trace.base_model)}")
     opening = f"It was made by {maker}{repeated}. `{runs.PROVENANCE}` has these facts for programs."
     return [opening, "\n".join(facts), *_files(trace.data)]
 

@@ -120,7 +120,7 @@ def test_a_rerun_is_made_once_and_only_of_inputs_that_were_recorded(api, client,
         client.rerun(again.id, idempotency_key=first)
     path.write_text("a,b")
     untraced = run(api.store, client.submit(SPEC | {"data": {"train": str(path)}}).id, Finished()).id
-    with pytest.raises(ConflictError, match=r"no record of what .*rows\.csv held"):
+    with pytest.raises(ConflictError, match=r"no record of what a/b held; .* what .*rows\.csv held"):
         client.rerun(untraced)
 
 

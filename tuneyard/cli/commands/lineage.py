@@ -11,7 +11,7 @@ from ..terminal.display import print_json, print_list
 from ..terminal.extras import require
 from ..terminal.lineage import print_aliases, print_lineage
 from .jobs import report
-from .local import run_locally
+from .local import run_spec
 
 _alias_argument = click.argument("name", metavar="ALIAS")
 _project_option = click.option("--project", help="For an admin key.  [default: the key's own]")
@@ -85,7 +85,7 @@ def _rerun_locally(run: Path, output: Path, *, as_json: bool) -> None:
     if output.resolve() == run.resolve():
         raise click.UsageError("--output should be another folder than the first run's.")
     file, recorded = recall(run)
-    run_locally(file, output, as_json=as_json, repeats=recorded)
+    run_spec(file, output, as_json=as_json, repeats=recorded)
 
 
 @click.group()

@@ -54,10 +54,10 @@ def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bo
     require("worker")
     from ..specs.spec_files import load_spec
 
-    run_locally(load_spec(spec_path, overrides), output, as_json=as_json)
+    run_spec(load_spec(spec_path, overrides), output, as_json=as_json)
 
 
-def run_locally(file: SpecFile, output: Path, *, as_json: bool, repeats: Recorded | None = None) -> None:
+def run_spec(file: SpecFile, output: Path, *, as_json: bool, repeats: Recorded | None = None) -> None:
     from tuneyard.core import runs
     from tuneyard.core.jobs import migrations
     from tuneyard.core.provenance import Origin
