@@ -28,7 +28,7 @@ def test_it_has_the_bases_files_and_its_card_nothing_private(models, tmp_path, o
         (base / name).write_text(text)
     drafting = {"mtp.fc.weight": torch.ones(2, 2)}
     save_file(load_file(base / "model.safetensors") | drafting, base / "model.safetensors", {"format": "pt"})
-    chats = write_jsonl(tmp_path / "secret.jsonl", chat_rows(5, "secret"))
+    chats = write_jsonl(tmp_path / "rows.jsonl", chat_rows(5, "secret"))
     data = {"train": [{"source": str(chats), "columns": {"ignore": ["secret"]}}], "system": "secret"}
     evaluation = {"prompts": ["secret"], "sampling": {"max_new_tokens": 1}}
     run = train(merged(tiny_spec(base, chats, adapter={}, evaluation=evaluation), {"data": data}), out)
@@ -40,7 +40,8 @@ def test_it_has_the_bases_files_and_its_card_nothing_private(models, tmp_path, o
         }
         card = (folder / "README.md").read_text()
         assert yaml.safe_load(card.split("---\n")[1])["license"] == "gemma"
-        assert ("secret" in card, tmp_path.name in card.replace("\\", "")) == (False, False)
+        for text in (card.replace("\\", ""), (folder / "provenance.json").read_text()):
+            assert ("secret" in text, tmp_path.name in text, chats.name in text) == (False, False, True)
         assert AutoTokenizer.from_pretrained(folder).eos_token_id == DONE
     assert run.model().config.text_config.eos_token_id == DONE
     index = run.json("model/model.safetensors.index.json")["weight_map"]
