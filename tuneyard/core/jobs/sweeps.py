@@ -83,7 +83,7 @@ class MemberView(Member):
 
 class Metric(BaseModel):
     name: str = Field(description="A grader's, or a loss such as `eval_loss`.")
-    is_score: bool = Field(description="Whether it is a grader's, so that higher is better.")
+    is_score: bool = Field(description="Whether higher is better: a score, or `eval_preference_accuracy`.")
 
 
 class Ranked(Member):
@@ -91,7 +91,7 @@ class Ranked(Member):
 
     rank: int
     value: float
-    count: int | None = Field(description="For a score, the examples in that mean.")
+    count: int | None = Field(description="For a score or an accuracy, the examples in that mean.")
     interval: tuple[float, float] | None
     gap_interval: tuple[float, float] | None = Field(default=None, description="Of how far it is behind the best.")
     is_paired: bool = Field(default=False, description="Whether that was taken example by example.")
