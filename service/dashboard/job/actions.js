@@ -4,7 +4,7 @@ import { loadSchema, rowsOf } from "../form/schema.js";
 import { jobPath, post, request } from "../lib/api.js";
 import { differences } from "../lib/documents.js";
 import { count } from "../lib/format.js";
-import { hasEnded, jobTitle } from "../lib/jobs.js";
+import { hasEnded, jobTitle, trains } from "../lib/jobs.js";
 import { useAction, usePolling } from "../lib/polling.js";
 import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
@@ -74,6 +74,8 @@ export function Actions({ job, onChange }) {
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
       ${job.status === "succeeded" && !serves && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && trains(job) && !job.spec.compression &&
+      html`<a class="button" href="#/new?from=${job.id}&kind=next">Tune on preferences or rewards</a>`}
       ${hasEnded(job) && !serves && html`<button onClick=${ask(Rerun)}>Rerun</button>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
