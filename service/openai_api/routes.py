@@ -3,11 +3,12 @@
 from fastapi import APIRouter, HTTPException, Request
 
 from ..http.openai_errors import PREFIX
-from . import chat, checkpoints, events, files, grading, jobs, models
+from . import checkpoints, events, files, grading, jobs
+from .chats import completions, models
 
 router = APIRouter(prefix=PREFIX, tags=["openai"])
 
-for routes in (files, jobs, events, checkpoints, grading, models, chat):
+for routes in (files, jobs, events, checkpoints, grading, models, completions):
     router.include_router(routes.router)
 
 

@@ -191,6 +191,7 @@ def test_pausing_resuming_cancelling_and_deleting_by_keyboard(page, api, key):
     expect(page.get_by_role("region").locator(".badge")).to_contain_text(["Cancelled after", "Paused after"])
 
     button(page, "Delete").press("Enter")
+    expect(button(page, "Delete the job")).to_be_enabled()
     button(page, "Delete the job").press("Enter")
     expect(page.get_by_text("No jobs yet")).to_be_visible()
 

@@ -11,10 +11,10 @@ from tuneyard.core import runs
 from tuneyard.core.jobs.records import JobRecord, Status
 from tuneyard.core.storage.blobs import side_by_side
 
-from ..backend.context import UsesBackend, UsesCaller
-from ..backend.serving import Served, find_model
-from ..http.chat_errors import ChatError
-from ..http.errors import documented
+from ...backend.context import UsesBackend, UsesCaller
+from ...backend.serving import Served, find_model
+from ...http.chat_errors import ChatError
+from ...http.errors import documented
 
 router = APIRouter(prefix="/models")
 

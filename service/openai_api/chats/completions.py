@@ -14,13 +14,13 @@ from starlette.requests import ClientDisconnect
 
 from tuneyard.core.chats import Answered, Piece
 
-from ..backend.chatting import chat
-from ..backend.context import UsesBackend, UsesCaller
-from ..backend.serving import find_model
-from ..http.chat_errors import ChatError
-from ..http.errors import documented
-from .chat_request import OpenAIChatRequest
-from .chat_view import Chunks, OpenAIChatCompletion
+from ...backend.chatting import chat
+from ...backend.context import UsesBackend, UsesCaller
+from ...backend.serving import find_model
+from ...http.chat_errors import ChatError
+from ...http.errors import documented
+from .request import OpenAIChatRequest
+from .view import Chunks, OpenAIChatCompletion
 
 router = APIRouter()
 

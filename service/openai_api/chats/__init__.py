@@ -1,0 +1,1 @@
+"""Trying a model: chat completions, and the list of models."""
