@@ -82,8 +82,8 @@ class Comparison:
     tokens: int = 0  # Of the timed steps, with a pair's prompt counted twice.
     _timed_share: float = 0
 
-    def ours(self) -> Timing:
-        changes = {"loss": {"type": self.loss}, "data": {"shuffle": False, "max_length": None}}
+    def ours(self, **resources: Any) -> Timing:
+        changes = {"loss": {"type": self.loss}, "data": {"shuffle": False, "max_length": None}, "resources": resources}
         spec, clock, output = self.workload.spec(changes), CpuClock(), self._output()
         arguments = (spec, output, self.workload.gpu_id, STEPS)
         rows = self.forked(*arguments) if self.forked else train(*arguments, clock.read)
@@ -220,6 +220,7 @@ def main() -> None:
             )
 
         show("Tuneyard", ours)
+        show("Tuneyard, 1 a pass", comparison.ours(micro_batch_tokens=1))
         for peer in comparison.peers():
             show(f"TRL, {peer.setting}", peer)
     print(f"\nLoad average {os.getloadavg()[1]:.1f}. {versions()}")
