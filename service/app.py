@@ -23,6 +23,7 @@ from tuneyard.core.store.sweep_store import SweepStore
 from .access.directory import Directory
 from .access.gate import Gate
 from .access.settings import AccessSettings
+from .backend.channels import Channels
 from .backend.context import Backend
 from .backend.links import Links
 from .backend.polling import JobReader
@@ -33,12 +34,14 @@ from .http.errors import documented, install_error_handlers
 from .openai_api import routes as openai_routes
 from .openapi import DocumentedApp
 from .routes import (
+    aliases,
     api_keys,
     control,
     dashboard,
     events,
     files,
     jobs,
+    lineage,
     linking,
     operations,
     outputs,
@@ -80,6 +83,7 @@ def create_app(settings: Settings, redis_url: str, *, is_exposed: bool = False) 
         yield
         stop.set()
         await backend.reader.close()
+        await backend.channels.close()
 
     app = DocumentedApp(
         title="Tuneyard",
@@ -98,6 +102,8 @@ def create_app(settings: Settings, redis_url: str, *, is_exposed: bool = False) 
     install_error_handlers(app)
     for routes in (jobs, control, sweeps, files, events, outputs, linking, api_keys, projects, workers, operations):
         app.include_router(routes.router)
+    app.include_router(aliases.router)
+    app.include_router(lineage.router)
     app.include_router(openai_routes.router)
     dashboard.add_to(app)
     return app
@@ -112,6 +118,7 @@ def _backend(settings: Settings, redis_url: str, access: AccessSettings) -> Back
         store=store,
         storage=storage,
         reader=reader,
+        channels=Channels(redis_url, _REDIS_TIMEOUT_SECONDS),
         directory=Directory(storage, client, access.default_limits),
         usage_archive=UsageArchive(storage, client),
         links=Links(client),

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ExceptionHandler
 
+from tuneyard.core.jobs.aliases import UnknownAliasError
 from tuneyard.core.jobs.projects import LimitReachedError
 from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.redis.connections import RebuildingError
@@ -23,6 +24,7 @@ from tuneyard.core.spec.parsing import MAX_PROBLEMS, Problem, SpecError
 from tuneyard.core.store.job_store import UnknownJobError
 from tuneyard.core.store.sweep_store import UnknownSweepError
 
+from .chat_errors import ChatError
 from .openai_errors import is_openai_path, openai_error_response
 
 log = logging.getLogger(__name__)
@@ -95,6 +97,7 @@ def _passing_on(status: int, code: str | None = None) -> ExceptionHandler:
 def install_error_handlers(app: FastAPI) -> None:
     app.add_exception_handler(UnknownJobError, _passing_on(404))
     app.add_exception_handler(UnknownSweepError, _passing_on(404))
+    app.add_exception_handler(UnknownAliasError, _passing_on(404))
     app.add_exception_handler(JobStateError, _passing_on(409))
     app.add_exception_handler(LimitReachedError, _passing_on(409, "limit_reached"))
     app.add_exception_handler(RebuildingError, _passing_on(503))
@@ -107,6 +110,10 @@ def install_error_handlers(app: FastAPI) -> None:
     async def invalid_request(request: Request, error: RequestValidationError) -> JSONResponse:
         problems = [_problem(each) for each in error.errors()[:MAX_PROBLEMS]]
         return _respond(request, 422, "\n".join(map(str, problems)), problems=problems)
+
+    @app.exception_handler(ChatError)
+    async def no_answer(_: Request, error: ChatError) -> JSONResponse:
+        return error.response()
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> JSONResponse:

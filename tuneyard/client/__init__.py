@@ -7,26 +7,33 @@ with Client() as client:
         client.download(job.id, "out")
 """
 
+from tuneyard.core.jobs.aliases import Alias
+from tuneyard.core.jobs.lineage import Children, Lineage, Relative
 from tuneyard.core.jobs.projects import ApiKey, NewApiKey, Project
 from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 
 from ._client import Client
 from ._errors import AccessError, ClientError, ConflictError, InvalidRequestError, NotFoundError, UnavailableError
-from ._results import Event, Job, Sweep, SweepSummary, Worker
+from ._results import Answer, Event, Job, Sweep, SweepSummary, Worker
 
 __all__ = [
     "AccessError",
+    "Alias",
+    "Answer",
     "ApiKey",
     "Artifact",
+    "Children",
     "Client",
     "ClientError",
     "ConflictError",
     "Event",
     "InvalidRequestError",
     "Job",
+    "Lineage",
     "NewApiKey",
     "NotFoundError",
     "Project",
+    "Relative",
     "Status",
     "StoredFile",
     "Sweep",

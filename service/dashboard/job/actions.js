@@ -8,7 +8,9 @@ import { hasEnded, jobTitle, trains } from "../lib/jobs.js";
 import { useAction, usePolling } from "../lib/polling.js";
 import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
+import { DeleteDialog } from "../parts/deletion.js";
 import { Dialog } from "../parts/dialog.js";
+import { Edit, Rerun, SetAlias } from "./lineage.js";
 
 const USUAL_RESOURCES = ["gpus_per_node", "nodes", "pool", "time_limit_minutes"].map((key) => `resources.${key}`);
 
@@ -42,12 +44,12 @@ function Resume({ job, onChange, onClose }) {
 const Cancel = ({ job, onChange, onClose }) => html`
   <${Dialog} title="Cancel ${jobTitle(job)}?" confirm="Cancel the job" isDangerous onClose=${onClose}
     onConfirm=${() => post(jobPath(job.id, "/cancel")).then(onChange)}>
-    <p>Its checkpoints are kept, and it can be resumed.</p>
+    <p>${job.spec.kind === "serve" ? "The next chat starts another." : "Its checkpoints are kept, and it can be resumed."}</p>
   <//>
 `;
 
 const Delete = ({ job, onClose }) => html`
-  <${Dialog} title="Delete ${jobTitle(job)}?" confirm="Delete the job" isDangerous onClose=${onClose}
+  <${DeleteDialog} ids=${[job.id]} title="Delete ${jobTitle(job)}?" confirm="Delete the job" onClose=${onClose}
     onConfirm=${() => request(jobPath(job.id), { method: "DELETE" }).then(() => location.replace("#/jobs"))}>
     <p>Its model, checkpoints and log go with it. This cannot be undone.</p>
   <//>
@@ -61,16 +63,20 @@ export function Actions({ job, onChange }) {
   const forget = () => setAsked((open) => (open === asked ? null : open));
   const pause = () => action.start(() => post(jobPath(job.id, "/pause")).then(onChange));
   const isStopping = job.cancel_requested || job.pause_requested;
+  const serves = job.spec.kind === "serve";
   return html`
     <div class="actions">
-      ${["queued", "running"].includes(job.status) && html`<button disabled=${isStopping} onClick=${pause}>Pause</button>`}
-      ${["paused", "failed", "cancelled"].includes(job.status) && html`<button onClick=${ask(Resume)}>Resume</button>`}
+      <button onClick=${ask(Edit)}>Edit</button>
+      ${job.status === "succeeded" && !serves && html`<button onClick=${ask(SetAlias)}>Set an alias</button>`}
+      ${["queued", "running"].includes(job.status) && !serves && html`<button disabled=${isStopping} onClick=${pause}>Pause</button>`}
+      ${["paused", "failed", "cancelled"].includes(job.status) && !serves && html`<button onClick=${ask(Resume)}>Resume</button>`}
       ${hasEnded(job)
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
-      ${job.status === "succeeded" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && !serves && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
       ${job.status === "succeeded" && trains(job) && !job.spec.compression &&
       html`<a class="button" href="#/new?from=${job.id}&kind=next">Tune on preferences or rewards</a>`}
+      ${hasEnded(job) && !serves && html`<button onClick=${ask(Rerun)}>Rerun</button>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
     <${Trouble} error=${action.error} />

@@ -7,7 +7,9 @@ import { Compression } from "../job/compression.js";
 import { Data } from "../job/data.js";
 import { Downloads } from "../job/downloads.js";
 import { leadingFigures } from "../job/figures.js";
+import { Aliases, Lineage, Tags } from "../job/lineage.js";
 import { Log } from "../job/log.js";
+import { Playground, canChat } from "../job/playground.js";
 import { Rollouts } from "../job/rollouts.js";
 import { Samples } from "../job/samples.js";
 import { Spec } from "../job/spec.js";
@@ -15,6 +17,7 @@ import { getJob } from "../lib/api.js";
 import { useEvents } from "../lib/events.js";
 import { count, duration, number, words } from "../lib/format.js";
 import { hasEnded, hasRewards, heldOutLoss, jobLink, jobTitle, methods, modelName, runSeconds, trains } from "../lib/jobs.js";
+import { getLineage } from "../lib/lineage.js";
 import { usePolling } from "../lib/polling.js";
 import { scoresOf } from "../lib/scores.js";
 import { html, useState, useTitle } from "../lib/ui.js";
@@ -28,6 +31,7 @@ const TABS = {
   rollouts: Rollouts,
   log: Log,
   samples: Samples,
+  playground: Playground,
   data: Data,
   compression: Compression,
   attempts: Attempts,
@@ -42,6 +46,7 @@ function tabsOf(job) {
     curves: trains(job),
     rollouts: hasRewards(job.spec),
     samples: trains(job),
+    playground: canChat(job),
     data: trains(job) || isEvaluation,
     compression: Boolean(job.spec.compression),
   };
@@ -81,6 +86,7 @@ function Job({ job, tab, refresh }) {
   useTitle(`${jobTitle(job)} (${job.status})`);
   const events = useEvents(job.id, hasEnded(job), refresh);
   const grading = useGradingReport(job);
+  const lineage = usePolling(() => getLineage(job.id), [], 10);
   const tabs = tabsOf(job);
   // Curves that are being watched stay when the job finishes.
   const [opening] = useState(trains(job) && tabs[0]);
@@ -91,15 +97,19 @@ function Job({ job, tab, refresh }) {
   return html`
     <div class="heading">
       <div>
-        <div class="title"><h1>${jobTitle(job)}</h1><span role="status"><${Status} job=${job} /></span></div>
+        <div class="title">
+          <h1>${jobTitle(job)}</h1><span role="status"><${Status} job=${job} /></span>
+          <${Aliases} names=${lineage.value?.aliases ?? []} project=${job.project} /><${Tags} job=${job} />
+        </div>
         <small>
           <code>${job.id}</code> · ${facts.filter(Boolean).join(" · ")} · <${Ago} time=${job.created_at} />
           ${job.sweep && html` · <a href="#/sweeps/${job.sweep}">Part of a sweep</a>`}
         </small>
       </div>
-      <${Actions} job=${job} onChange=${refresh} />
+      <${Actions} job=${job} onChange=${() => [refresh(), lineage.refresh()]} />
     </div>
     <${Standing} job=${job} report=${grading.value?.content} />
+    <${Lineage} job=${job} lineage=${lineage.value} />
     <nav class="tabs" aria-label="This job">${tabs.map(link)}</nav>
     <${Boundary} key=${shown}><${TABS[shown]} job=${job} events=${events} grading=${grading} /><//>
   `;

@@ -124,8 +124,8 @@ def test_what_is_wrong_or_not_supported_is_refused_by_name(team):
             team.jobs.create(**team.job | changes)
     with refused(413):
         team.jobs.create(**team.job, metadata={"a": "x" * MAX_BODY_BYTES})
-    with refused(404, saying="POST /v1/chat/completions is not supported"):
-        team.sdk.chat.completions.create(model="a/b", messages=[])
+    with refused(404, saying="POST /v1/embeddings is not supported"):
+        team.sdk.embeddings.create(model="a/b", input="a")
     assert ids(team.jobs.list()) == []
     assert team.jobs.create(**team.job | {"model": "gpt2"}).model == "gpt2"
 

@@ -10,6 +10,7 @@ WAITING = "tuneyard:waiting"
 PLACEMENTS = "tuneyard:placements"
 WAKE = "tuneyard:wake"
 TURNS = "tuneyard:turns"
+ENDED_SERVERS = "tuneyard:ended-servers"
 # Never set. Deleting it is a write that costs nothing.
 NOTHING = "tuneyard:nothing"
 
@@ -26,6 +27,8 @@ UNSAVED = "tuneyard:unsaved"
 UNREMOVED = "tuneyard:unremoved"
 # The sweeps whose members are yet to be cancelled, likewise.
 CANCELLING = "tuneyard:cancelling"
+# Changes of aliases that storage is yet to learn of.
+UNSAVED_ALIASES = "tuneyard:unsaved-aliases"
 # The run of the Redis server that was last compared with storage, and when. No other run's data is trusted.
 CHECKED_RUN = "tuneyard:checked-run"
 CHECKED_AT = "tuneyard:checked-at"
@@ -76,6 +79,18 @@ def heirs(input_name: str) -> str:
     return f"tuneyard:input:{input_name}:heirs"
 
 
+def children(job_or_file_id: str) -> str:
+    return f"tuneyard:input:{job_or_file_id}:children"
+
+
+def aliases(project: str) -> str:
+    return f"tuneyard:project:{project}:aliases"
+
+
+def aliases_of(job_id: str) -> str:
+    return f"{job(job_id)}:aliases"
+
+
 def deleting(input_name: str) -> str:
     return f"tuneyard:input:{input_name}:deleting"
 
@@ -116,6 +131,19 @@ def sweeps(project: str | None) -> str:
 
 def sweep_idempotency(key_hash: str) -> str:
     return f"tuneyard:sweep-idempotency:{key_hash}"
+
+
+def server(project: str, model: str) -> str:
+    return f"tuneyard:project:{project}:server:{digest(model)}"
+
+
+def chats(job_id: str, token: int) -> str:
+    """A channel, as is the next. Unlike a list or a stream, it leaves nothing in Redis's memory or its files."""
+    return f"{job(job_id)}:chats:{token}"
+
+
+def replies(chat_id: str) -> str:
+    return f"tuneyard:chat:{chat_id}"
 
 
 def link(token: str) -> str:

@@ -1,4 +1,4 @@
-"""Which unfinished jobs need a file, a model or a job's checkpoints.
+"""Which jobs came from a file, a model or a job's checkpoints, and which unfinished ones still need them.
 
 An input is named by a file's id, a job's id for its model, or `<job id>@` for its checkpoints. Whoever deletes one
 marks it, and whoever queues a job adds that to its inputs' users. Each watches what the other writes, so only one
@@ -26,18 +26,22 @@ def _job_input(name: str) -> str | None:
 
 
 def _inputs(job: JobRecord) -> set[str]:
+    if job.spec.is_server:
+        return set()
     files = {name for name in job.spec.file_names if is_id("file", name)}
     return files.union(filter(None, map(_job_input, job.spec.model_names)))
 
 
 def _base(job: JobRecord) -> str | None:
     """What its checkpoints cannot be loaded without."""
-    return _job_input(job.spec.model_options.name)
+    return None if job.spec.is_server else _job_input(job.spec.model_options.name)
 
 
 def index(pipe: Pipeline, job: JobRecord, before: Status | None) -> None:
     if before is None and (base := _base(job)):
         pipe.sadd(keys.heirs(base), job.id)
+    for name in _inputs(job) if before is None else ():
+        pipe.zadd(keys.children(name.removesuffix("@")), {job.id: job.sequence})
     if before is None or before.has_ended != job.status.has_ended:
         for name in _inputs(job):
             (pipe.srem if job.status.has_ended else pipe.sadd)(keys.users(name), job.id)
@@ -48,6 +52,7 @@ def forget(pipe: Pipeline, job: JobRecord) -> None:
     for name in _inputs(job):
         pipe.srem(keys.users(name), job.id)
         pipe.srem(keys.heirs(name), job.id)
+        pipe.zrem(keys.children(name.removesuffix("@")), job.id)
 
 
 def users(pipe: Pipeline, *names: str) -> Iterator[str]:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 import redis
 
+from ..jobs.aliases import aliases_of, with_jobs
 from ..jobs.leases import TICKET, Ticket
 from ..jobs.projects import DEFAULT_PROJECT
 from ..jobs.records import EventType, JobChange, JobEvent, JobRecord, Status, Waiting, is_id
@@ -19,7 +21,7 @@ from ..redis.types import Commands, Pipeline
 from ..spec import AnySpec
 from ..spec.parsing import SPEC
 from ..text import printable
-from . import dependencies, notifications, serialization, stored_bytes, usage
+from . import aliases, dependencies, notifications, serialization, servers, stored_bytes, usage
 from .counters import Counters
 from .worker_registry import WorkerRegistry
 
@@ -72,6 +74,7 @@ class JobStore:
         self._redis = connect(url, timeout)
         self.workers = WorkerRegistry(self._redis)
         self.counters = Counters(self._redis)
+        self.channels = self._redis
         self._parsed_tickets: dict[str, Ticket] = {}
         self._spec = lru_cache(_SPECS_KEPT)(self._read_spec)
 
@@ -88,26 +91,32 @@ class JobStore:
         idempotency_key: str | None = None,
         project: str = DEFAULT_PROJECT,
         sweep: str | None = None,
+        jobs_by_alias: Mapping[str, str] = {},
     ) -> JobRecord:
-        """A record with its place in the queue. It is a job once it is given to `add`."""
+        """A record with its place in the queue, and the spec's aliases resolved. It is a job once given to `add`."""
         return JobRecord(
             id=job_id,
             name=spec.name,
             project=project,
             sweep=sweep,
-            spec=spec,
+            submitted_aliases=aliases_of(spec),
+            spec=with_jobs(spec, jobs_by_alias),
             created_at=datetime.fromtimestamp(self.now(), UTC),
             sequence=self._redis.incr(keys.SEQUENCE),
             idempotency_hash=key_hash(idempotency_key, project) if idempotency_key else None,
         )
 
     def add(self, job: JobRecord) -> JobRecord:
-        """Enqueue `job` and return it, or return the job that an earlier request with the same key made."""
+        """Enqueue `job` and return it, or return the job that has the same key, or serves the same model."""
         key = keys.idempotency(job.idempotency_hash or job.id)
 
         def body(pipe: Pipeline) -> JobRecord:
             if (earlier := pipe.get(key)) and (found := self._find(pipe, earlier)):
                 return found
+            if job.spec.is_server:
+                pipe.watch(servers.key_of(job))
+                if found := servers.live(pipe, servers.key_of(job), self._find):
+                    return found
             dependencies.require_inputs(pipe, job, self._find)
             pipe.multi()
             if job.idempotency_hash is not None:
@@ -130,6 +139,13 @@ class JobStore:
     def made_with(self, idempotency_key: str, project: str) -> JobRecord | None:
         job_id = self._redis.get(keys.idempotency(key_hash(idempotency_key, project)))
         return self._find(self._redis, job_id) if job_id else None
+
+    def server_of(self, model: str, project: str) -> JobRecord | None:
+        """The unfinished job that serves it."""
+        return servers.live(self._redis, keys.server(project, model), self._find)
+
+    def servers_ended_before(self, time: float) -> list[str]:
+        return self._redis.zrangebyscore(keys.ENDED_SERVERS, "-inf", time)
 
     def get(self, job_id: str) -> JobRecord:
         return self._find(self._redis, job_id) or self._miss(job_id)
@@ -186,7 +202,7 @@ class JobStore:
                 self.counters.count(pipe, status, job, change, now)
                 stored_bytes.note_change(pipe, job.id)
             self._write(pipe, job, status)
-            if job.status.has_ended and not status.has_ended:
+            if job.status.has_ended and not status.has_ended and not job.spec.is_server:
                 notifications.announce_end(pipe, job, now)
             if is_major:
                 self._note_unsaved(pipe, job, now)
@@ -242,6 +258,8 @@ class JobStore:
                     pipe.zrem(index, job.id)
             for index in _indices(job, job.status):
                 pipe.zadd(index, {job.id: job.sequence})
+            if job.spec.is_server:
+                servers.index(pipe, job, before, [*_indices(job, None), *_indices(job, job.status)])
         if job.status.has_ended:
             pipe.hdel(keys.TICKETS, job.id)
         else:
@@ -271,14 +289,17 @@ class JobStore:
         self._transaction(body, job_key(job_id))
 
     def _require_unneeded(self, pipe: Pipeline, job_id: str) -> None:
+        if names := aliases.pointing_at(pipe, job_id):
+            raise JobStateError(f"{job_id} is named by {', '.join(names)}. Move or remove every such alias first.")
         for user in dependencies.users(pipe, job_id, dependencies.checkpoints_of(job_id)):
             raise JobStateError(f"{user} needs the model of {job_id}. Delete it once that has ended.")
 
     def mark_for_deletion(self, name: str) -> str | None:
-        """Keep new jobs from naming an input of `dependencies`. If an unfinished job needs it, its id instead."""
+        """Keep new jobs from naming an input of `dependencies`. If a job or an alias needs it, that instead."""
 
         def body(pipe: Pipeline) -> str | None:
-            if (user := next(dependencies.users(pipe, name), None)) is None:
+            needing = chain(dependencies.users(pipe, name), aliases.pointing_at(pipe, name.removesuffix("@")))
+            if (user := next(needing, None)) is None:
                 pipe.multi()
                 dependencies.mark(pipe, name)
             return user
@@ -293,7 +314,7 @@ class JobStore:
         dependencies.forget(pipe, job)
         stored_bytes.set_size(pipe, job.project, job.id, 0)
         pipe.hdel(keys.TICKETS, job.id)
-        for index in (*_indices(job, None), *_indices(job, job.status)):
+        for index in (*_indices(job, None), *_indices(job, job.status), keys.ENDED_SERVERS):
             pipe.zrem(index, job.id)
 
     def count_waiting(self, project: str) -> int:
@@ -320,6 +341,12 @@ class JobStore:
         for job_id in sorted(found, key=found.__getitem__, reverse=True):
             if (below is None or found[job_id] < below) and (job := self._find(self._redis, job_id)):
                 yield job
+
+    def children(self, job_or_file_id: str, count: int) -> tuple[list[JobRecord], int]:
+        """The newest of the jobs that name it, and the number of all."""
+        index = keys.children(job_or_file_id)
+        newest = self._redis.zrevrangebyscore(index, "+inf", "-inf", 0, count, withscores=True)
+        return [job for job_id, _ in newest if (job := self._find(self._redis, job_id))], self._redis.zcard(index)
 
     def models(self, project: str | None) -> list[str]:
         """An index's key has only a digest of its model's name, so one job of each is read."""
