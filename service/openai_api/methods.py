@@ -87,7 +87,7 @@ class OpenAIMethod(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.type not in UNIT_RATES:
-            refuse(f'{self.type[:64]!r} is not supported; use "supervised", "dpo" or "reinforcement"', key="type")
+            refuse(f"{self.type[:64]!r} is not supported; use 'supervised', 'dpo' or 'reinforcement'", key="type")
         for name in UNIT_RATES:
             if name != self.type and (section := getattr(self, name)) is not None and section.model_fields_set:
                 refuse(f'does not apply to the type "{self.type}"; remove it or change that', key=name)
