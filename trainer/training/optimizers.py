@@ -54,7 +54,8 @@ def build_optimizer(parameters: Iterable[torch.nn.Parameter], training: Training
 def learning_rate_at(training: Training, step: int, total_steps: int) -> float:
     """Steps are counted from 1. It is never 0, so that no step is wasted."""
     peak = float(training.learning_rate)
-    warmup = math.ceil(round(training.warmup_ratio * total_steps, 6))
+    if (warmup := training.warmup_steps) is None:
+        warmup = math.ceil(round(training.warmup_ratio * total_steps, 6))
     if step <= warmup:
         return peak * step / warmup
     elapsed = (step - 1 - warmup) / (total_steps - warmup)

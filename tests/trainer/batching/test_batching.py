@@ -94,3 +94,12 @@ def test_each_target_is_predicted_from_the_token_before_it(seed, count, packed, 
 def test_schedules(schedule, learning_rates):
     training = Training(learning_rate=1.0, schedule=schedule, warmup_ratio=0.4)
     assert [learning_rate_at(training, step, 5) for step in range(1, 6)] == pytest.approx(learning_rates)
+
+
+@pytest.mark.parametrize(
+    ("steps", "learning_rates"),
+    [(0, [1, 0.75, 0.5, 0.25]), (2, [0.5, 1, 1, 0.5]), (4, [0.25, 0.5, 0.75, 1]), (10, [0.1, 0.2, 0.3, 0.4])],
+)
+def test_warmup_steps_override_the_ratio(steps, learning_rates):
+    training = Training(learning_rate=1.0, schedule="linear", warmup_ratio=0.25, warmup_steps=steps)
+    assert [learning_rate_at(training, step, 4) for step in range(1, 5)] == pytest.approx(learning_rates)

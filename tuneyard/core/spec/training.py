@@ -32,6 +32,8 @@ class Training(Section):
     """The learning rate schedule after warm-up. A decay would reach 0 one step past the last, so no step uses 0."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
     """The fraction of steps, rounded up, over which the learning rate rises. Step s of W uses s/W of the peak."""
+    warmup_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    """The number of those steps, which overrides `warmup_ratio`. A shorter run never reaches the peak."""
     optimizer: Literal["adamw", "lion"] = "adamw"
     """The optimizer. Lion uses less memory, because it keeps one moment where AdamW keeps two."""
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
