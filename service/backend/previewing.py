@@ -7,8 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from tuneyard.core.jobs.records import StoredFile
-from tuneyard.core.storage.uploads import Uploads
+from tuneyard.core.storage.uploads import Upload, Uploads
 from tuneyard.reading.previews.messages import FilePreview, PreviewOptions, PreviewRequest
 
 from .upload_slots import UploadSlots
@@ -26,14 +25,14 @@ _FRUGAL = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_M
 _slots = UploadSlots(own=0, spare=2)
 
 
-async def preview(uploads: Uploads, file: StoredFile, options: PreviewOptions) -> FilePreview | None:
+async def preview(uploads: Uploads, file: Upload, options: PreviewOptions) -> FilePreview | None:
     """None if the file has been deleted."""
     async with _slots.taken(file.project), anyio.TemporaryDirectory() as scratch:
         request = await anyio.to_thread.run_sync(_at_hand, uploads, file, options, Path(scratch))
         return None if request is None else await _in_own_process(request, file)
 
 
-def _at_hand(uploads: Uploads, file: StoredFile, options: PreviewOptions, scratch: Path) -> PreviewRequest | None:
+def _at_hand(uploads: Uploads, file: Upload, options: PreviewOptions, scratch: Path) -> PreviewRequest | None:
     if (opened := uploads.open(file)) is None:
         return None
     with opened.content as content:
@@ -44,7 +43,7 @@ def _at_hand(uploads: Uploads, file: StoredFile, options: PreviewOptions, scratc
     return PreviewRequest(path=scratch / name, is_whole=fetched == file.bytes, options=options)
 
 
-async def _in_own_process(request: PreviewRequest, file: StoredFile) -> FilePreview:
+async def _in_own_process(request: PreviewRequest, file: Upload) -> FilePreview:
     command = [sys.executable, "-P", "-m", "tuneyard.reading.previews"]
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | _FRUGAL
     with anyio.move_on_after(_MOST_SECONDS):

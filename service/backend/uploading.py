@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -13,6 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from redis import RedisError
 from starlette.requests import ClientDisconnect
 
+from tuneyard.core.jobs.projects import LimitReachedError
 from tuneyard.core.jobs.records import StoredFile
 from tuneyard.core.storage.blobs import Readable
 
@@ -39,14 +40,16 @@ async def store_upload(
     request: Request, project: str, backend: Backend, check_field: FieldCheck | None = None
 ) -> StoredFile:
     most_bytes, receive = backend.settings.max_upload_bytes, _receiver(request)
-    least_bytes = int(request.headers.get("Content-Length", 0)) - MOST_OVERHEAD_BYTES
+    length = int(request.headers.get("Content-Length", 0))
+    least_bytes = length - MOST_OVERHEAD_BYTES
     if least_bytes > most_bytes:
         raise too_large(most_bytes)
-    await run_in_threadpool(_require_room, backend, project, max(1, least_bytes))
+    room = _Room(backend, project, least_bytes, length or most_bytes)
+    await run_in_threadpool(room.require_unless_known, least_bytes)
 
     def store() -> StoredFile:
         part = FilePart(request.headers.get("Content-Type", ""), receive, most_bytes, check_field)
-        file = backend.storage.uploads.add(part.filename, _WithinRoom(part, backend, project), project)
+        file = backend.storage.uploads.add(part.filename, _WithinRoom(part, room), project, room.require)
         backend.storage_use.note_size(file, file.bytes)
         return file
 
@@ -54,24 +57,43 @@ async def store_upload(
         return await anyio.to_thread.run_sync(store, limiter=_THREADS)
 
 
-def _require_room(backend: Backend, project: str, size: int) -> None:
-    with suppress(RedisError):  # An upload needs no Redis.
-        check_room(backend.storage_use.total(project), size, project, backend.directory)
+@dataclass(frozen=True)
+class _Room:
+    """For a file whose size lies within these bounds."""
+
+    backend: Backend
+    project: str
+    least_bytes: int
+    most_bytes: int
+
+    def require(self, size: int) -> None:
+        with suppress(RedisError):  # An upload needs no Redis.
+            check_room(self.backend.storage_use.total(self.project), max(1, size), self.project, self.backend.directory)
+
+    def require_unless_known(self, size_so_far: int) -> None:
+        """Bytes that the project has take no room, so a file goes on while it is the size of one that it has."""
+        try:
+            self.require(size_so_far)
+        except LimitReachedError:
+            with suppress(RedisError):
+                sizes = self.backend.storage_use.file_sizes(self.project)
+                if not any(max(size_so_far, self.least_bytes) <= size <= self.most_bytes for size in sizes):
+                    raise
 
 
 class _WithinRoom:
-    """It asks again as the file grows, and at its end, since the project's other uploads take room meanwhile."""
+    """It asks again as the file grows, since the project's other uploads take room meanwhile."""
 
-    def __init__(self, content: Readable, backend: Backend, project: str) -> None:
+    def __init__(self, content: Readable, room: _Room) -> None:
         self._content = content
-        self._require_room = partial(_require_room, backend, project)
+        self._room = room
         self._bytes = self._checked = 0
 
     def read(self, size: int, /) -> bytes:
         chunk = self._content.read(size)
         self._bytes += len(chunk)
-        if self._bytes - self._checked >= (1 if len(chunk) < size else _CHECK_EVERY_BYTES):
-            self._require_room(self._bytes)
+        if self._bytes - self._checked >= _CHECK_EVERY_BYTES:
+            self._room.require_unless_known(self._bytes)
             self._checked = self._bytes
         return chunk
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from tuneyard.core.jobs.projects import ProjectName
 from tuneyard.core.jobs.records import StoredFile
 from tuneyard.core.jobs.transitions import JobStateError
-from tuneyard.core.storage.uploads import CURSOR_PATTERN, position
+from tuneyard.core.storage.uploads import CURSOR_PATTERN, Upload, position
 from tuneyard.reading.previews.messages import FilePreview, PreviewOptions
 
 from ..backend.context import UsesBackend, UsesCaller
@@ -29,24 +29,40 @@ class FilePage(BaseModel):
     next_cursor: str | None = Field(description="Pass it as `cursor` for the next page.")
 
 
+class KnownContent(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    sha256: str = Field(pattern=r"^[0-9a-fA-F]{64}$", description="Of the file's bytes, in hexadecimal.")
+    filename: str = Field(min_length=1, max_length=1024)
+
+
 def _unknown(file_id: str) -> HTTPException:
     return HTTPException(404, f"There is no file {file_id[:64]!r}.")
 
 
-def _file(file_id: str, backend: UsesBackend, caller: UsesCaller) -> StoredFile:
+def _file(file_id: str, backend: UsesBackend, caller: UsesCaller) -> Upload:
     file = backend.storage.uploads.find(file_id)
     if file is None or not caller.sees(file.project):
         raise _unknown(file_id)
     return file
 
 
-UsesFile = Annotated[StoredFile, Depends(_file)]
+UsesFile = Annotated[Upload, Depends(_file)]
 
 
 @router.post("", status_code=201, openapi_extra=documented_body(), responses=documented(400, 408, 409, 413))
 async def upload_file(request: Request, backend: UsesBackend, caller: UsesCaller) -> StoredFile:
     """Store a file. Its `id` can stand for it in `data.train`, `data.eval` or `data.chat_template`."""
     return await store_upload(request, caller.project, backend)
+
+
+@router.post("/reuse", status_code=201, responses=documented(404))
+def reuse_file(known: KnownContent, backend: UsesBackend, caller: UsesCaller) -> StoredFile:
+    """Make a new file of bytes that the key's own project has already, without sending them again."""
+    if (file := backend.storage.uploads.reuse(known.filename, known.sha256.lower(), caller.project)) is None:
+        raise HTTPException(404, "The project has no file with this SHA-256. Upload it with POST /files.")
+    backend.storage_use.note_size(file, file.bytes)
+    return file
 
 
 @router.get("")
@@ -92,10 +108,11 @@ def delete_file(file: UsesFile, backend: UsesBackend) -> None:
     if user := backend.store.mark_for_deletion(file.id):
         raise JobStateError(f"{file.id} is the data of {user}. Delete it once that has ended.")
     try:
-        backend.storage.uploads.delete(file)
+        is_freed = backend.storage.uploads.delete(file)
     except OSError:
         with suppress(OSError):
             if backend.storage.uploads.find(file.id):
                 backend.store.unmark(file.id)
         raise
-    backend.storage_use.note_size(file, 0)
+    if is_freed:
+        backend.storage_use.note_size(file, 0)

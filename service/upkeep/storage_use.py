@@ -1,18 +1,22 @@
 """Keeping each project's total of stored bytes true, and free of the precomputation of jobs that have succeeded."""
 
+import logging
 from contextlib import suppress
 
 from redis import RedisError
 
 from tuneyard.core import runs
-from tuneyard.core.jobs.records import JobRecord, StoredFile, is_id
+from tuneyard.core.jobs.records import JobRecord, is_id
 from tuneyard.core.redis import keys
 from tuneyard.core.redis.types import Redis
 from tuneyard.core.storage import Storage
 from tuneyard.core.storage.outputs import is_dropped
+from tuneyard.core.storage.uploads import Upload
 from tuneyard.core.store.durable_store import DurableStore
 from tuneyard.core.store.job_store import UnknownJobError
 from tuneyard.core.store.stored_bytes import note_change, set_size
+
+log = logging.getLogger(__name__)
 
 _JOBS_A_ROUND = 200
 # For an upload or a deletion that Redis did not hear of.
@@ -31,9 +35,13 @@ class StorageUse:
     def total(self, project: str) -> int:
         return int(self._redis.hget(keys.STORED_BYTES, project) or 0)
 
-    def note_size(self, file: StoredFile, size: int) -> None:
+    def note_size(self, file: Upload, size: int) -> None:
+        """Files that share their bytes count as one."""
         with suppress(RedisError):
-            set_size(self._redis, file.project, file.id, size)
+            set_size(self._redis, file.project, file.stored_as.id, size)
+
+    def file_sizes(self, project: str) -> list[int]:
+        return [int(size) for item, size in self._redis.hgetall(keys.sizes(project)).items() if is_id("file", item)]
 
     def measure(self) -> None:
         """The jobs that have changed; and all files, daily and after a restart of Redis."""
@@ -68,9 +76,14 @@ class StorageUse:
     def _measure_files(self) -> None:
         # Read first, so that a file that is uploaded meanwhile is not taken for deleted.
         counted = {item: project for project in self.totals() for item in self._redis.hkeys(keys.sizes(project))}
-        for file in self._storage.uploads.listed(1 << 62):
-            counted.pop(file.id, None)
-            set_size(self._redis, file.project, file.id, file.bytes)
+        files = self._storage.uploads.listed(1 << 62)
+        for file in files:
+            counted.pop(file.stored_as.id, None)
+            set_size(self._redis, file.project, file.stored_as.id, file.bytes)
         for item, project in counted.items():
             if is_id("file", item):
                 set_size(self._redis, project, item, 0)
+        try:
+            self._storage.uploads.mend_claims(files)
+        except OSError as error:  # A full disk must not keep jobs from being measured.
+            log.warning("The index of the uploads' contents is brought up to date tomorrow: %s", error)

@@ -1,5 +1,6 @@
 """Files to and from the service, in constant memory."""
 
+import hashlib
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
@@ -31,10 +32,20 @@ class _WatchedFile(io.FileIO):
 
 
 def upload(connection: Connection, path: Path, on_progress: OnProgress) -> Any:
-    """A repeat starts from the beginning. If only the answer was lost, it leaves a spare copy."""
+    """Bytes that the project has are not sent. A repeat starts from the beginning, and can leave a spare id."""
     if path.exists() and not path.is_file():
         message = f"{path} is not a regular file. Upload each file of a folder, and save a pipe's data first."
         raise InvalidRequestError(message, code="invalid_request")
+    with path.open("rb") as content:
+        known = {"sha256": hashlib.file_digest(content, "sha256").hexdigest(), "filename": path.name}
+    try:
+        reused = connection.call("POST", "/files/reuse", json=known)
+    except ClientError as error:
+        if error.status not in (404, 405):  # The second is the answer of a release without the route.
+            raise
+    else:
+        on_progress(reused["bytes"], reused["bytes"])
+        return reused
     with _WatchedFile(path, on_progress) as file:
         return connection.call("POST", "/files", files={"file": (path.name, file)})
 

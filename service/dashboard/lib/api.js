@@ -55,8 +55,27 @@ export async function download(id, path) {
   Object.assign(document.createElement("a"), { href: `.${url}`, download: "" }).click();
 }
 
+// A browser hashes a file only whole, in memory, and only on HTTPS or localhost.
+const MOST_HASHED_BYTES = 256 << 20;
+
+/** Bytes that the project has already are not sent again. */
+export async function upload(file, onProgress, signal) {
+  if (crypto.subtle && file.size <= MOST_HASHED_BYTES) {
+    const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", await file.arrayBuffer()));
+    const sha256 = Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+    signal.throwIfAborted();
+    try {
+      return await post("files/reuse", JSON.stringify({ sha256, filename: file.name }));
+    } catch (error) {
+      if (error.status !== 404) throw error;
+    }
+  }
+  signal.throwIfAborted();
+  return send(file, onProgress, signal);
+}
+
 /** Not through `fetch`, which tells nothing of an upload's progress. */
-export function upload(file, onProgress, signal) {
+function send(file, onProgress, signal) {
   const body = new FormData();
   body.append("file", file);
   return new Promise((resolve, reject) => {

@@ -11,6 +11,7 @@ from tests.support.api import SPEC, finished_job, running_job
 from tests.support.jobs import add, as_holder, failed, release, run, spec, start
 from tests.support.servers import wait_until
 from tuneyard.cli.commands.jobs import STATUSES
+from tuneyard.client import _transfers
 from tuneyard.core.jobs import transitions
 from tuneyard.core.jobs.records import Status
 from tuneyard.core.runs import Advanced, Finished, Progress, Stopped
@@ -54,6 +55,22 @@ def test_submit_uploads_each_file_once_and_completes_names(tuneyard, api):
     assert (job.name, job.spec.models["model"].name) == ("2024", f"job:{parent}")
     assert (files[train]["bytes"], files[job.spec.data.eval]["bytes"]) == (len("beside the spec"), len("here"))
     assert (job.spec.compression.calibration.data, len(files) - len(before)) == (train, 2)
+
+
+def test_submit_and_sweep_send_no_bytes_that_the_project_has(tuneyard, api, monkeypatch):
+    sent, watched = [], _transfers._WatchedFile
+    monkeypatch.setattr(_transfers, "_WatchedFile", lambda path, *rest: sent.append(path.name) or watched(path, *rest))
+    path = write("s.yaml", {"model": "a/b", "data": {"train": write("a.csv", "rows that are sent once")}})
+    first = api.store.get(tuneyard("submit", path).stdout.strip())
+    second = api.store.get(tuneyard("submit", path).stdout.strip())
+    tuneyard("sweep", path, "--vary", "training.seed=1,2")
+    assert sent == ["a.csv"]
+    tuneyard("cancel", first.id)
+    tuneyard("files", "delete", first.spec.data.train)
+    assert api.call("GET", f"/files/{second.spec.data.train}/content").text == "rows that are sent once"
+    write("a.csv", "rows that have  changed")
+    tuneyard("submit", path)
+    assert sent == ["a.csv", "a.csv"]
 
 
 @pytest.mark.parametrize(

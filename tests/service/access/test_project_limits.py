@@ -53,10 +53,12 @@ def test_files_and_outputs_count_toward_stored_bytes_also_after_redis_is_lost(ap
     wait_until(lambda: stored() == 1000)
     refusal(api.call("POST", "/jobs", json=SPEC))
     wait_until(lambda: (api.call("GET", f"/jobs/{waiting}").json()["waiting"] or {}).get("code") == "quota")
+    twin = upload(600).json()["id"]
     redis.lose_data()
     wait_until(lambda: stored() == 1000)
+    api.call("DELETE", f"/files/{file}").raise_for_status()
 
     api.call("DELETE", f"/jobs/{job_id}").raise_for_status()
     assert (stored(), upload(400).status_code) == (600, 201)
-    api.call("DELETE", f"/files/{file}").raise_for_status()
+    api.call("DELETE", f"/files/{twin}").raise_for_status()
     assert stored() == 400

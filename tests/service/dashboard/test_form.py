@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.api import ADMIN_KEY
 from tests.support.browser import MARKUP, button, field, link, use_key
+from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -34,11 +35,21 @@ def choose(page, preset):
 def held(page):
     """After a first upload, the later ones wait here until the test lets them go."""
     page.goto("/#/new")
-    upload(page, name="earlier.csv")
+    upload(page, ROWS + b"c,d\n", "earlier.csv")
     routes = []
     page.route("**/files", lambda route: routes.append(route))
     yield routes
     page.unroute("**/files")
+
+
+def wait_for_requests(page, held, count):
+    """A file is hashed and asked for before it is sent."""
+    wait_until(lambda: page.wait_for_timeout(10) or len(held) == count)
+
+
+def test_bytes_that_the_project_has_are_not_sent_again(page, api, key, held):
+    file_id = upload(page, ROWS + b"c,d\n", "renamed.csv")
+    assert (held, api.call("GET", f"/files/{file_id}", key).json()["filename"]) == ([], "renamed.csv")
 
 
 def test_uploads_go_on_in_any_view_and_the_start_waits_for_them(page, api, key, held):
@@ -54,6 +65,7 @@ def test_uploads_go_on_in_any_view_and_the_start_waits_for_them(page, api, key, 
     expect(page.get_by_role("progressbar")).to_have_count(2)
     expect(page.get_by_text("The spec is valid")).to_have_count(0)
     button(page, "Start the job").click()
+    wait_for_requests(page, held, 2)
     held[0].continue_()
     expect(page.get_by_role("progressbar")).to_have_count(1)
     assert api.call("GET", "/jobs", key).json()["data"] == []
@@ -71,6 +83,7 @@ def test_an_upload_that_fails_starts_no_job_on_the_earlier_file(page, api, key, 
     button(page, "JSON").click()
     button(page, "Start the job").click()
     expect(page.get_by_text("The job starts once the upload is done.")).to_be_visible()
+    wait_for_requests(page, held, 1)
     held[0].abort()
     expect(page.get_by_role("alert")).to_contain_text("later.csv was not uploaded")
     expect(button(page, "Start the job")).to_be_visible()

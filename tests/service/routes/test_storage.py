@@ -79,7 +79,7 @@ def listed(client, **query):
 @pytest.mark.slow
 def test_a_project_lists_reads_and_deletes_only_its_own_files(service, member_of):
     ours, theirs = member_of("ours"), member_of("theirs")
-    ids = [upload(client).json()["id"] for client in (ours, theirs, ours, ours)]
+    ids = [upload(client, b"[%d]" % row).json()["id"] for row, client in enumerate((ours, theirs, ours, ours))]
     assert (listed(ours, limit=2), listed(theirs, limit=1)) == ([ids[3], ids[2], ids[0]], [ids[1]])
     assert listed(service.admin, limit=3)[:4] == ids[::-1]
     path, spec = f"/files/{ids[0]}", {"model": "a/b", "data": {"train": ids[0]}}
@@ -92,6 +92,36 @@ def test_a_project_lists_reads_and_deletes_only_its_own_files(service, member_of
     assert (ours.delete(path).status_code, ours.get(path).status_code, listed(ours)) == (204, 404, [ids[3], ids[2]])
     assert service.storage.blobs.read(f"files/{ids[0]}/data/a.jsonl") is None
     assert ours.post(f"/jobs/{job_id}/resume").status_code == 422
+
+
+@pytest.mark.slow
+def test_a_project_stores_and_counts_the_same_bytes_once_and_no_other_learns_of_them(service, member_of):
+    def reuse(client, filename="b.txt", sha256=None):
+        return client.post("/files/reuse", json={"sha256": sha256 or first["sha256"], "filename": filename})
+
+    def stored(project="sharing"):
+        return service.admin.get(f"/projects/{project}").json()["stored_bytes"]
+
+    ours, colleague, theirs, rows = member_of("sharing"), member_of("sharing"), member_of("apart"), b'{"text": "Hi"}'
+    service.admin.patch("/projects/sharing", json={"max_stored_bytes": len(rows) + 1}).raise_for_status()
+    first = upload(ours, rows).json()
+    unknown = reuse(theirs, sha256="0" * 64)
+    assert [(each.status_code, each.text) for each in map(reuse, (theirs, service.admin))] == [(404, unknown.text)] * 2
+    assert (upload(theirs, rows).status_code, stored("apart")) == (201, len(rows))
+
+    again = colleague.post("/v1/files", files={"file": ("c.jsonl", rows)}, data={"purpose": "fine-tune"}).json()
+    files = [first, upload(colleague, rows).json(), again, renamed := reuse(colleague).json()]
+    assert (len({file["id"] for file in files}), stored()) == (4, len(rows))
+    assert renamed == first | {"id": renamed["id"], "created_at": renamed["created_at"], "filename": "b.txt"}
+    assert upload(ours, rows.upper()).status_code == 409
+    assert ours.post(f"/files/{renamed['id']}/preview").json()["unavailable"] is None
+
+    colleague.post("/jobs", json={"model": "a/b", "data": {"train": renamed["id"]}}).raise_for_status()
+    assert [ours.delete(f"/files/{file['id']}").status_code for file in files] == [204, 204, 204, 409]
+    assert (colleague.get(f"/files/{renamed['id']}/content").content, stored()) == (rows, len(rows))
+    assert [reuse(ours, name, sha256).status_code for name, sha256 in (("", None), ("a", "../x"))] == [422, 422]
+    broken = json.dumps({"sha256": first["sha256"], "filename": "\ud800"})
+    assert ours.post("/files/reuse", content=broken, headers={"Content-Type": "application/json"}).status_code == 422
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Shared storage, in a folder or a bucket, and its layout.
 
 format.json                     its identity, and the version of this layout and of the names and marks in it
-files/, file-order/             what `uploads` keeps
+files/, file-*/                 what `uploads` keeps
 jobs/<id>/job.json              the job as it was accepted
 jobs/<id>/attempts/, ...        what `outputs` keeps
 jobs/<id>/history/, deleted/    what `history` keeps

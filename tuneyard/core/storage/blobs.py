@@ -60,8 +60,8 @@ class Blobs(ABC):
         """In constant memory."""
 
     @abstractmethod
-    def names(self) -> list[str]:
-        """The first parts of all names, sorted."""
+    def names(self, start: str = "") -> list[str]:
+        """The first parts of all names that begin with `start`, sorted."""
 
     @abstractmethod
     def delete(self, *names: str) -> None:

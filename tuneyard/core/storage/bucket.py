@@ -128,14 +128,14 @@ class BucketBlobs(Blobs):
                 self.write_stream(name, file, on_progress)
         return Piece(name, size)
 
-    def _pages(self, **options: Any) -> Iterator[Any]:
+    def _pages(self, start: str = "", **options: Any) -> Iterator[Any]:
         with s3_errors(self.url):
             paginator = client().get_paginator("list_objects_v2")
-            yield from paginator.paginate(Bucket=self.url.bucket, Prefix=self.url.prefix, **options)
+            yield from paginator.paginate(Bucket=self.url.bucket, Prefix=self.url.prefix + start, **options)
 
-    def names(self) -> list[str]:
+    def names(self, start: str = "") -> list[str]:
         keys = []
-        for page in self._pages(Delimiter="/"):
+        for page in self._pages(start, Delimiter="/"):
             keys += [each["Key"] for each in page.get("Contents", ())]
             keys += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
         names = {key.removeprefix(self.url.prefix).removesuffix("/") for key in keys}

@@ -52,9 +52,21 @@ class FolderBlobs(Blobs):
         _make_folder(path.parent)
         return path
 
-    def names(self) -> list[str]:
+    def link(self, source: str, name: str, size: int) -> bool:
+        """Give a blob a second name. False if it is gone or has another size, or the file system allows no link."""
+        with self.guard():
+            path = self._place_for(name)
+            try:
+                path.hardlink_to(self.root / plain(source))
+            except OSError:
+                return False
+            sync(path.parent)
+            return path.stat().st_size == size
+
+    def names(self, start: str = "") -> list[str]:
         with self.guard(), suppress(*_ABSENT):
-            return sorted(name for name in os.listdir(self.root) if not name.startswith("."))  # noqa: PTH208
+            found = os.listdir(self.root)  # noqa: PTH208
+            return sorted(name for name in found if name.startswith(start) and not name.startswith("."))
         return []
 
     def delete(self, *names: str) -> None:
