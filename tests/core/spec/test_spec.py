@@ -73,12 +73,26 @@ def test_each_method_has_its_documented_defaults(documented):
         ({"training": {"Epoch": 1}}, "training.Epoch", "training.epochs"),
         ({"loss": {"type": "gem", "betta": 1}}, "loss.betta", "loss.beta"),
         ({"data": {"train": [{"dataset": "a/b", "splt": "x"}]}}, "data.train.0.splt", "data.train.split"),
+        ({"num_train_epochs": 1}, "num_train_epochs", "training.epochs"),
+        ({"training": {"num_train_epoch": 1}}, "training.num_train_epoch", "training.epochs"),
+        ({"adapter": {"lora_r": 1}}, "adapter.lora_r", "adapter.rank"),
+        ({"cutoff_len": 1}, "cutoff_len", "data.max_length"),
+        ({"resources": {"stage": 1}}, "resources.stage", "resources.zero_stage"),
     ],
 )
 def test_an_unknown_key_names_the_nearest(changes, field, suggestion):
     (problem,) = problems(**changes)
     assert (problem.field, problem.suggestion) == (field, suggestion)
     assert suggestion in problem.message
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [("micro_batch_size", "x accumulation steps x GPUs"), ("max_samples", "each source"), ("zzz", "unlike any")],
+)
+def test_no_key_is_suggested_that_would_give_the_value_another_meaning(key, advice):
+    (problem,) = problems(training={key: 2})
+    assert (problem.suggestion, advice in problem.message) == (None, True)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
 from .kinds import AnySpec
+from .other_trainers import ADVICE, OWN_KEYS
 
 SPEC: TypeAdapter[AnySpec] = TypeAdapter(AnySpec)
 
@@ -22,6 +23,8 @@ MAX_NESTING = 32
 # Finding an unknown key's nearest is slow, and a body has room for a hundred thousand of them.
 MAX_PROBLEMS = 50
 
+# The least likeness to a key of the spec, that of one of a key's words, and the least to another trainer's key.
+_ALIKE, _PART_OF, _MISSPELT = 0.65, 0.7, 0.85
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep; flatten it"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -31,7 +34,7 @@ class Problem(BaseModel):
 
     field: str = Field(description="A dotted path such as `training.epochs`; empty for the whole document.")
     message: str
-    suggestion: str | None = Field(default=None, description="For an unknown key, the nearest known one.")
+    suggestion: str | None = Field(default=None, description="For an unknown key, a known one that takes its value.")
 
     def __str__(self) -> str:
         return f"{self.field}: {self.message}" if self.field else self.message
@@ -138,13 +141,25 @@ def _unknown_key(section: list[str], key: str) -> Problem:
         choice = ".".join([*parent, "type"]) if parent else "kind"
         return Problem(field=field, message=f"does not apply to this {choice}; remove it or change that")
 
-    def closeness(known: tuple[str, ...]) -> tuple[float, int]:
-        # A key in the wrong section is a likelier mistake than a wild misspelling, but a sibling wins a near tie.
-        ratio = difflib.SequenceMatcher(None, key[:100].lower().rpartition(".")[2], known[-1]).ratio()
-        return ratio + 0.2 * (known[:-1] == parent), -len(known)
+    word = key[:100].lower().rpartition(".")[2]
 
-    nearest = ".".join(max(known_keys(), key=closeness))
-    return Problem(field=field, message=f"unknown key; the nearest known key is {nearest}", suggestion=nearest)
+    @cache
+    def likeness(name: str) -> float:
+        return max(difflib.SequenceMatcher(None, word, name).ratio(), _PART_OF * (word in name.split("_")))
+
+    # A key in the wrong section is a likelier mistake than a wild misspelling, but a sibling wins a near tie.
+    nearest = max(known_keys(), key=lambda known: (likeness(known[-1]) + 0.2 * (known[:-1] == parent), -len(known)))
+    own_names = {known[-1] for known in known_keys()}
+    theirs = max((name for name in (*OWN_KEYS, *ADVICE) if name not in own_names), key=likeness)
+    is_short_for_sibling = nearest[:-1] == parent and word in nearest[-1].split("_")
+    if likeness(theirs) > max(_MISSPELT, *map(likeness, own_names)) and not is_short_for_sibling:
+        if theirs in ADVICE:  # No suggestion, as the value would be wrong under any key.
+            return Problem(field=field, message=f"unknown key; {ADVICE[theirs]}")
+        return Problem(field=field, message=f"unknown key; here it is {OWN_KEYS[theirs]}", suggestion=OWN_KEYS[theirs])
+    if likeness(nearest[-1]) < _ALIKE:
+        return Problem(field=field, message="unknown key, unlike any known one; `tuneyard schema` lists those")
+    name = ".".join(nearest)
+    return Problem(field=field, message=f"unknown key; the nearest known key is {name}", suggestion=name)
 
 
 def spec_schema() -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Specs from the configurations of Axolotl, LLaMA-Factory and TRL. `converting.py` has the order of things."""
