@@ -39,6 +39,8 @@ def carry_optimizer(
     draft.carry("training.max_grad_norm", float)
     draft.carry("training.seed", int)
     _carry_precision(draft)
+    if config.take("use_cpu", bool):
+        draft.set("resources.device", "cpu", "use_cpu")
     if config.take("group_by_length", bool):
         draft.set("batching", "sort", "group_by_length")
 
