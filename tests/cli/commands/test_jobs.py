@@ -63,7 +63,7 @@ def test_submit_and_sweep_send_no_bytes_that_the_project_has(tuneyard, api, monk
     path = write("s.yaml", {"model": "a/b", "data": {"train": write("a.csv", "rows that are sent once")}})
     first = api.store.get(tuneyard("submit", path).stdout.strip())
     second = api.store.get(tuneyard("submit", path).stdout.strip())
-    tuneyard("sweep", path, "--vary", "training.seed=1,2")
+    tuneyard("sweep", path, "--set", "data.eval_fraction=0.1", "--vary", "training.epochs=1,2")
     assert sent == ["a.csv"]
     tuneyard("cancel", first.id)
     tuneyard("files", "delete", first.spec.data.train)

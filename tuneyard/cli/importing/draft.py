@@ -132,7 +132,7 @@ class Draft:
         return document
 
     def blanks(self) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for key, value in self.values.items():
             items = {f"{key}.{at}": each for at, each in enumerate(value)} if isinstance(value, list) else {key: value}
             found |= {name: each.what for name, each in items.items() if isinstance(each, Blank)}

@@ -97,7 +97,7 @@ def _carry_data(draft: Draft, stage: str, *, is_packed: bool) -> None:
         draft.set("data.shuffle", False, "disable_shuffling")
     if config.take("default_system", str):
         draft.carry("data.system", str)
-    if stage == "pt" and config.take("template", str):
+    if stage == "pt" and config.take("template", str) is not None:
         draft.unneeded.append("template")
 
 
