@@ -9,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from ..data.examples import Example, Examples
+from ..runtime.sequence_group import ALONE, SequenceGroup
 from .bundles import Bundle, bundles, whole_groups
 from .dealing import deal
 from .micro_batch import MicroBatch, collate, collate_shared
+from .slicing import slice_of
 from .steps import Indices, groups_of
 from .weights import Rule, example_weights
 
@@ -60,6 +62,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Loader:
+    """In sequence parallelism it deals to groups: they are its `ranks`, and have its `capacity`."""
+
     rank: int
     ranks: int
     capacity: int
@@ -67,6 +71,7 @@ class Loader:
     multiple: int
     shares_prefixes: bool = False
     keeps_groups: bool = False  # Whole, whatever the capacity.
+    group: SequenceGroup = ALONE
 
     def batch(self, examples: Examples, indices: Indices) -> Batch:
         if self.keeps_groups:
@@ -94,7 +99,8 @@ class Loader:
     def micro_batches(self, batch: Batch, weights: NDArray[np.float64]) -> Iterator[MicroBatch]:
         starts = np.cumsum(batch.target_counts) - batch.target_counts
         for chosen in self._deal(batch):
-            yield self._micro_batch(batch, [batch.bundles[number] for number in chosen], weights, starts)
+            whole = self._micro_batch(batch, [batch.bundles[number] for number in chosen], weights, starts)
+            yield slice_of(whole, self.group)
 
     def in_parts(self, batch: Batch, weights: NDArray[np.float64]) -> Iterator[tuple[float, MicroBatch]]:
         """For a batch of any size, since dealing takes quadratic time. Each comes with the share that is done."""

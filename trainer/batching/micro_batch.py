@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tuneyard.reading.records import IGNORE_INDEX
 
 from ..data.examples import Example
+from ..runtime.sequence_group import ALONE, SequenceGroup
 from .prefixes import share_prefixes
 
 # What an idle rank runs, at weight 0, so that it takes part in every collective. It has two targets, since the
@@ -46,6 +47,34 @@ class MicroBatch:
     # How many targets there are up to the end of each bundle. A bundle's examples follow one another, in order.
     bundle_ends: list[int]
     is_dummy: bool
+    # Of a slice: the ranks that share the micro-batch, all of it, and which of its targets are here. If none is, the
+    # slice has stand-ins at weight 0.
+    group: SequenceGroup = ALONE
+    sliced_from: "MicroBatch | None" = None
+    own_targets: torch.Tensor | None = None
+
+    @property
+    def whole(self) -> "MicroBatch":
+        return self.sliced_from or self
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self.own_targets is not None and not len(self.own_targets)
+
+    @property
+    def has_targets(self) -> bool:
+        return not self.is_dummy and not self.has_stand_ins
+
+    def example_totals(self, values: torch.Tensor) -> torch.Tensor:
+        """From `[..., targets]` to `[..., examples]`, over all slices. Collective."""
+        totals = values.new_zeros(*values.shape[:-1], len(self.step_examples))
+        return self.group.sum(totals if self.has_stand_ins else totals.index_add_(-1, self.example_numbers, values))
+
+    def real_positions(self) -> torch.Tensor:
+        """Those that are not padding. A shared one is there once for each of its examples."""
+        is_real, length = self.whole.attention_mask.flatten().bool(), self.input_ids.numel()
+        positions = is_real.nonzero()[:, 0] if self.places is None else self.places[is_real[self.places]]
+        return positions[positions // length == self.group.index] % length
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -53,7 +82,7 @@ class MicroBatch:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
         moved = {name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
-        return replace(self, **moved)  # type: ignore[arg-type]
+        return replace(self, **moved, sliced_from=self.sliced_from and self.sliced_from.to(device))  # type: ignore[arg-type]
 
 
 def collate(examples: Sequence[Example], weights: Sequence[float], *, packed: bool, multiple: int = 1) -> MicroBatch:

@@ -6,12 +6,15 @@ Padding needs no mask either: it comes after the real tokens, which never look a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
+
+from .head_sharing import attend_by_heads
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Packing:
     # As in `MicroBatch`. Attention alone sees shared prefixes in full.
     places: Tensor | None = None
     distinct: Tensor | None = None
+    ranks: int = 1  # How many share the row. All else describes it whole.
 
 
 class Call(NamedTuple):
@@ -138,6 +142,15 @@ def _rows(tokens: Tensor, indices: Tensor) -> Tensor:
     return F.embedding(indices, tokens.flatten(1)).view(-1, *tokens.shape[1:])
 
 
+def _attend_packed(
+    kernel: Kernel, packing: Packing, options: Options, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    if packing.places is None or packing.distinct is None:
+        return kernel(query, key, value, packing, options)
+    query, key, value = (_rows(part, packing.places) for part in (query, key, value))
+    return kernel(query, key, value, packing, options).index_select(0, packing.distinct)
+
+
 def register(name: str, kernel: Kernel) -> str:
     """Offer a kernel to transformers, and return the name for `set_attn_implementation`."""
 
@@ -163,10 +176,10 @@ def register(name: str, kernel: Kernel) -> str:
             return _attend_padded(query, key, value, options).transpose(1, 2).contiguous(), None
         # Not `[0]`, whose gradient is copied into zeros.
         query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-        if packing.places is None or packing.distinct is None:
-            return kernel(query, key, value, packing, options)[None], None
-        query, key, value = (_rows(part, packing.places) for part in (query, key, value))
-        return kernel(query, key, value, packing, options).index_select(0, packing.distinct)[None], None
+        attend = partial(_attend_packed, kernel, packing, options)
+        if packing.ranks == 1:
+            return attend(query, key, value)[None], None
+        return attend_by_heads(attend, query, key, value, packing.ranks)[None], None
 
     # transformers takes any name with "flash" in it for one of its own kernels.
     registered = f"tuneyard_{name.replace('flash', 'f')}"

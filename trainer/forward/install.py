@@ -10,6 +10,7 @@ from tuneyard.core.spec import Spec
 from ..batching.loader import Loader
 from ..modeling.towers import set_text_attention
 from ..runtime.ranks import Ranks
+from ..runtime.sequence_group import SequenceGroup
 from . import attention
 from .kernels import choose_kernel
 from .path import ForwardPath
@@ -46,13 +47,19 @@ def _install(model: PreTrainedModel, path: ForwardPath, spec: Spec, ranks: Ranks
     return replace(path, attention=name)
 
 
-def loader_for(path: ForwardPath, capacity: int, ranks: Ranks, *, keeps_groups: bool = False) -> Loader:
+def loader_for(
+    path: ForwardPath, capacity: int, ranks: Ranks, *, keeps_groups: bool = False, degree: int = 1
+) -> Loader:
+    """`capacity` is a rank's. With a `degree` of sequence parallelism, it is collective."""
+    # The compiler would give a slice of one token its own graph.
+    multiple = _GPU_TOKEN_MULTIPLE if ranks.device.type == "cuda" else min(degree, 2)
     return Loader(
-        rank=ranks.index,
-        ranks=ranks.count,
-        capacity=1 if path.one_example_per_micro_batch else capacity,
+        rank=ranks.index // degree,
+        ranks=ranks.count // degree,
+        capacity=1 if path.one_example_per_micro_batch else capacity * degree,
         packed=path.packed,
-        multiple=_GPU_TOKEN_MULTIPLE if ranks.device.type == "cuda" else 1,
+        multiple=multiple * degree,
         shares_prefixes=path.shares_prefixes,
         keeps_groups=keeps_groups,
+        group=SequenceGroup.of(ranks, degree),
     )

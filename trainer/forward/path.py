@@ -37,5 +37,6 @@ def model_inputs(batch: MicroBatch) -> dict[str, Any]:
     if batch.lengths is not None and batch.boundaries is not None:
         inputs["position_ids"] = batch.position_ids
         lengths = torch.tensor(batch.lengths)
-        inputs["packing"] = Packing(batch.boundaries, max(batch.lengths), lengths, batch.places, batch.distinct)
+        sharing = batch.places, batch.distinct, batch.group.size
+        inputs["packing"] = Packing(batch.boundaries, max(batch.lengths), lengths, *sharing)
     return inputs

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # The tests hold these to a plain loop, so they need no check at start-up.
 _PROVEN = frozenset({"llama", "qwen2", "qwen3", "mistral", "gemma2", "granite", "phi", "opt", "gpt2", "gpt_neox"})
-_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 _PATHS = [
     ForwardPath("plain", packed=True, chunked_head=True, shares_prefixes=True),
     ForwardPath("plain", packed=True, chunked_head=True),
@@ -46,7 +46,7 @@ def is_proven(model: PreTrainedModel) -> bool:
     return model.config.model_type in _PROVEN and type(model).__module__.startswith("transformers.models.")
 
 
-def can_trim_last_block(model: PreTrainedModel) -> bool:
+def has_token_wise_mlps(model: PreTrainedModel) -> bool:
     """In these families no token's MLP sees another's, and none follows the last block's."""
     return is_proven(model) and hasattr(blocks(model)[-1], "mlp")
 
@@ -67,6 +67,19 @@ def using_attention(model: PreTrainedModel, implementation: str | None) -> Itera
         yield
     finally:
         set_text_attention(model, previous)
+
+
+@contextmanager
+def tracking_embeddings(model: PreTrainedModel) -> Iterator[list[torch.Tensor]]:
+    """Each pass's embedded tokens, to take a gradient by."""
+    embedded: list[torch.Tensor] = []
+
+    def track(_module: torch.nn.Module, _arguments: object, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(track):
+        yield embedded
 
 
 def _first_faithful(model: PreTrainedModel, paths: list[ForwardPath], longest: int) -> ForwardPath:
@@ -110,14 +123,8 @@ def _problem(
     calls: list[attention.Call] = []
     if path.attention:
         inputs["calls"] = calls
-    embedded: list[torch.Tensor] = []
-
-    def track(_module: torch.nn.Module, _arguments: object, output: torch.Tensor) -> torch.Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
     implementation = path.attention and attention.register("plain", attention.plain_kernel)
-    with using_attention(model, implementation), model.get_input_embeddings().register_forward_hook(track):
+    with using_attention(model, implementation), tracking_embeddings(model) as embedded:
         if path.chunked_head:
             weight, bias = weight_and_bias(model.get_output_embeddings())
             logits = logit_transform(model)(F.linear(body(model)(**inputs)[0].to(weight.dtype), weight, bias))
@@ -135,7 +142,7 @@ def _problem(
         return "one example's tokens reach another's predictions"
     if influence[own[4:]].any():
         return "it is not causal: later tokens reach earlier predictions"
-    if not (error := relative_error(logits.detach(), expected)) <= _TOLERANCES[model.dtype]:
+    if not (error := relative_error(logits.detach(), expected)) <= TOLERANCES[model.dtype]:
         return f"its logits differ from the model's own (relative error {error:.2g})"
     return _unfelt_difference(model, calls, longest) if path.attention else None
 

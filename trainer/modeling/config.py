@@ -1,6 +1,7 @@
 """A model's configuration, with the spec's changes."""
 
 import difflib
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,11 @@ class Heads(NamedTuple):
     @property
     def key_width(self) -> int:
         return self.keys * self.size
+
+    def of_one_rank(self, ranks: int) -> "Heads":
+        """In sequence parallelism: the fewest queries that cover all, with the fewest keys that serve equal numbers."""
+        queries, per_key = -(-self.queries // ranks), self.queries // self.keys
+        return Heads(queries, queries // math.gcd(queries, per_key), self.size, self.value_size)
 
 
 def _layer_configs(config: Any) -> list[Any]:

@@ -5,6 +5,7 @@ Each divergence takes log-probabilities, since a probability that underflows to 
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -65,7 +66,8 @@ class Distillation(Objective):
             return Guidance(logits, batch.weights)
         chunks = spans(len(batch.targets), self._teacher.chunk_targets)
         losses = [cross_entropy(logits(span).float(), batch.targets[span]) for span in chunks]
-        return Guidance(logits, batch.weights * tlsd_weights(torch.cat(losses), batch.example_numbers))
+        weights = tlsd_weights(torch.cat(losses), lambda values: batch.example_totals(values)[batch.example_numbers])
+        return Guidance(logits, batch.weights * weights)
 
     def _estimate_gamma(self, setup: Setup) -> float:
         """The mean, over ten random batches, of the teacher's mean top probability. Collective."""
@@ -77,17 +79,16 @@ class Distillation(Objective):
         for number, indices in enumerate(batches):
             for batch in setup.loader.micro_batches(setup.loader.batch(examples, indices), np.ones(len(indices))):
                 setup.progress(number / len(batches))
-                if batch.weights.any():  # Not an idle rank's dummy.
+                if not batch.is_dummy:
                     total += self._confidence(batch.to(ranks.device)) / int(examples.lengths[indices].sum())
         return float(ranks.sum(total)) / len(batches)
 
     def _confidence(self, batch: MicroBatch) -> Tensor:
         """The largest next-token probability, summed over every position that is not padding."""
-        is_real = batch.attention_mask.flatten().bool()
-        positions = is_real.nonzero()[:, 0] if batch.places is None else batch.places[is_real[batch.places]]
+        positions = batch.real_positions()
         logits = self._teacher.logits(batch, positions, self._vocabulary)
-        chunks = spans(len(positions), self._teacher.chunk_targets)
-        return torch.stack([total_confidence(logits(span)) for span in chunks]).sum()
+        chunks = spans(len(positions), self._teacher.chunk_targets)  # A slice may be all padding.
+        return sum((total_confidence(logits(span)) for span in chunks), torch.zeros((), device=positions.device))
 
 
 def total_confidence(logits: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ def _mixed_kl(
     return values, gradient.addcmul_(teacher.exponentials, (reverse - 1) * weights / teacher.total)
 
 
-def tlsd_weights(teacher_losses: Tensor, examples: Tensor) -> Tensor:
-    """Within each example, more for the targets that the teacher finds hard. `examples` numbers each target's."""
+def tlsd_weights(teacher_losses: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """Within each example, more for the targets that the teacher finds hard. `total` gives each its example's sum."""
     unscaled = (teacher_losses.double() / _TLSD_TEMPERATURE).exp()
-    return unscaled / torch.zeros_like(unscaled).index_add_(0, examples, unscaled)[examples]
+    return unscaled / total(unscaled)

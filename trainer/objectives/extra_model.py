@@ -15,7 +15,7 @@ from .head import TeacherLogits
 
 @dataclass(frozen=True)
 class ExtraModel:
-    """It stays outside the engine: each rank holds all of it, and it takes part in no collective."""
+    """It stays outside the engine: each rank holds all of it. On a slice of a micro-batch, it is collective."""
 
     model: PreTrainedModel
     chunked_head: bool

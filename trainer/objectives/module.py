@@ -16,7 +16,7 @@ from ..modeling.experts import router_loss_coefficient
 from ..modeling.structure import blocks, body, logit_transform, weight_and_bias
 from .head import ChunkedHead, TeacherLogits, score_logits
 from .sequence_head import SequenceHead, compare_logits
-from .sequence_loss import Figures, SequenceLoss
+from .sequence_loss import AcrossSlices, Figures, SequenceLoss
 from .token_loss import TokenLoss
 
 
@@ -81,6 +81,8 @@ class TrainingModule(torch.nn.Module):
         """A `sequence_loss` takes the place of the token loss."""
         if sequence_loss is not None and batch.is_dummy:
             sequence_loss = SequenceLoss()
+        elif sequence_loss is not None and batch.group.size > 1:
+            sequence_loss = AcrossSlices(sequence_loss)
         diagnostics = self.loss.needs_diagnostics or not self.training
         # The teacher goes first, so that its activations are gone before the student's pile up.
         teacher, weights = self._guide(batch)
@@ -89,7 +91,9 @@ class TrainingModule(torch.nn.Module):
             self._last_mlp.positions = batch.predicting
         routed = bool(self.router_coefficient) and self.training
         if routed:
-            inputs |= {"output_router_logits": True, "attention_mask": batch.attention_mask}
+            counted = batch.attention_mask.clone()
+            counted[:, 0] = 1  # A slice may be all padding, and a mean over nothing is no number.
+            inputs |= {"output_router_logits": True, "attention_mask": counted}
         figures: Figures = {}
         if self.head is None:
             outputs = self.model(**inputs)

@@ -34,7 +34,7 @@ class Scorer:
             self.between()
             on_device = micro_batch.to(self.ranks.device)
             output = self.forward(on_device, SequenceLoss(temperature))
-            if not micro_batch.is_dummy:
+            if micro_batch.has_targets:
                 values[on_device.step_targets] = -output.statistics[CROSS_ENTROPY]
         return self.ranks.sum(values)
 

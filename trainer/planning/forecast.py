@@ -70,7 +70,7 @@ def _estimates(plan: Execution, job: Workload, budget: MemoryBudget) -> list[str
         f"Estimated host memory: {need_of(lean, job).host / GIB:.1f}{out_of(budget.host)} GiB a node "
         f"({listed(host._asdict())}).",
     ]
-    if plan.offload != "none":
+    if plan.offload != "none" or plan.offload_activations:
         lines.append("Offloading is slow." + " Give --host-memory to see if it fits." * math.isinf(budget.host))
     return lines
 

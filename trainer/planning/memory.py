@@ -16,6 +16,7 @@ GIB = 1 << 30
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",)}
 # How many logits an uncompiled loss works on at once, since each of its temporaries is that large.
 CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 26
+MLP_TILES = 8  # With more, the MLP's memory would be lost among the rest, and bf16 would round more sums.
 _FOUR_BIT_BYTES = 0.5 + 4 / 64  # With a scale for each block.
 _GATHERED_PARAMETERS = 1e9  # What stage 3 leaves gathered, by DeepSpeed's default.
 _OFFLOADED_SUB_GROUP = 10**9  # In fp32 it is just short of 4 GiB, so pinning wastes little.
@@ -34,6 +35,9 @@ class Execution:
     on_gpu: bool = False
     pinned: bool = False  # Whether what is offloaded is pinned, which is faster and takes more.
     staging_bytes: int = 0  # What a rank may hold of a checkpoint on its way to the disk.
+    sequence_parallel: int = 1
+    tiled_mlp: bool = False
+    offload_activations: bool = False
 
     @property
     def sub_group(self) -> int:
@@ -45,10 +49,16 @@ class Execution:
         return ranks > 1 or self.zero_stage == 1
 
     def __str__(self) -> str:
+        further = {
+            f"each shared by {self.sequence_parallel} ranks": self.sequence_parallel > 1,
+            "tiled MLPs": self.tiled_mlp,
+            "activations offloaded": self.offload_activations,
+        }
         return (
             f"ZeRO stage {self.zero_stage}, offload {self.offload}, gradient checkpointing "
-            f"{'on' if self.gradient_checkpointing else 'off'}, micro-batches of {self.micro_batch_tokens} tokens"
-        )
+            f"{'on' if self.gradient_checkpointing else 'off'}, micro-batches of "
+            f"{self.micro_batch_tokens * self.sequence_parallel} tokens"
+        ) + "".join(f", {what}" for what, is_on in further.items() if is_on)
 
 
 @dataclass(frozen=True)
@@ -65,11 +75,20 @@ class Workload:
     needs_whole_model: bool = False  # On each device, to calibrate or generate.
     group_tokens: int = 0  # Of the largest group, if any has several examples that could share their start.
     pair_tokens: int = 0  # Of the largest pair, which is never split.
+    can_split: bool = True  # An example, between ranks.
 
     @property
     def unsplit_tokens(self) -> int:
         """What a micro-batch must hold, however small its capacity."""
         return max(self.longest, self.pair_tokens)
+
+    def fewest_tokens(self, plan: Execution) -> int:
+        """A rank's part of that."""
+        return math.ceil(self.unsplit_tokens / plan.sequence_parallel)
+
+    def most_tokens(self, plan: Execution) -> int:
+        """That a rank has of one micro-batch."""
+        return max(min(plan.micro_batch_tokens, self.share_tokens), self.fewest_tokens(plan))
 
     @property
     def local_ranks(self) -> int:
@@ -110,12 +129,11 @@ class HostMemory(NamedTuple):
 
 def estimate_memory(plan: Execution, job: Workload) -> Memory:
     size = job.size
-    tokens = max(min(plan.micro_batch_tokens, job.share_tokens), job.unsplit_tokens)
     gradients, reducing, step = _gradients(plan, job)
     # In fp32, stage 3 updates its slices of the weights themselves.
     has_master = size.bytes_per_value < 4 or plan.zero_stage < 3
     optimizer = 4 * (has_master + job.moments) * size.trainable / job.ranks if plan.offload == "none" else 0
-    activations = _activations(plan, size, tokens) + _gathered(plan, job) + reducing
+    activations = _activations(plan, size, job.most_tokens(plan)) + _gathered(plan, job) + reducing
     return Memory(_weights(plan, job), gradients, optimizer, activations, step)
 
 
@@ -179,26 +197,39 @@ def _sub_groups(plan: Execution, job: Workload) -> list[int]:
 
 def _activations(plan: Execution, size: ModelSize, tokens: int) -> float:
     # What a gated block keeps for the backward pass, per token. The compiler recomputes norms and activations.
-    block = 4 * size.width + 2 * size.heads.query_width + 2 * size.heads.key_width + 3 * size.mlp_width
+    attention, mlp = _attention(plan, size), (3 if plan.compile else 4) * size.mlp_width
+    block = 4 * size.width + attention + (0 if plan.tiled_mlp else mlp)
     if not plan.compile:
-        block += size.mlp_width + 2 * size.width * 4 // size.bytes_per_value
-    kept = size.layers * size.width + block if plan.gradient_checkpointing else size.layers * block
+        block += 2 * size.width * 4 // size.bytes_per_value
+    inputs = size.width * (1 if plan.offload_activations else size.layers)
+    kept = inputs + block if plan.gradient_checkpointing else size.layers * block
     logits = min(plan.head_chunk, tokens) * size.vocabulary
     # Compiled, a chunk's logits and their gradient. Uncompiled, one overwrites the other, a widened block at a time.
     head = logits * size.bytes_per_value * (2 if plan.compile else 1) * (1 + len(size.extra_models))
     head += 0 if plan.compile else 20 * min(logits, GPU_BLOCK if plan.on_gpu else CPU_BLOCK)
     head_gradient = size.width * size.vocabulary * size.bytes_per_value * size.trains_head
-    backward = tokens * 3 * size.mlp_width * size.bytes_per_value
+    through_mlp = (mlp + 3 * size.mlp_width) / MLP_TILES + 3 * size.width if plan.tiled_mlp else 3 * size.mlp_width
+    backward = tokens * max(through_mlp, attention) * size.bytes_per_value
     # The backward pass needs each adapted copy of the experts, and makes a gradient of one block's at a time.
     experts = size.adapted_experts + (size.adapted_experts if plan.gradient_checkpointing else size.all_adapted_experts)
     return (tokens * kept + experts) * size.bytes_per_value + head_gradient + max(head, backward)
+
+
+def _attention(plan: Execution, size: ModelSize) -> int:
+    """Queries, keys, values and the result, for each of a rank's tokens. Shared out by heads, the result is held twice."""
+    heads, ranks = size.heads, plan.sequence_parallel
+    if ranks == 1 or not heads.queries:
+        return 2 * heads.query_width + 2 * heads.key_width
+    own = heads.of_one_rank(ranks)
+    return 2 * ranks * (own.query_width + own.key_width) + heads.query_width
 
 
 def estimate_host_memory(plan: Execution, job: Workload) -> HostMemory:
     size, share = job.size, job.checkpoint_bytes
     model = sum(each.parameters + each.towers for each in (size, *size.extra_models)) * size.bytes_per_value
     staging = min(share, max(plan.staging_bytes, min(share / 8, 2 * GIB)))
-    each_rank = (_offloaded(plan, job), staging, _LIBRARY_BYTES[plan.on_gpu])
+    inputs = plan.offload_activations * job.most_tokens(plan) * size.layers * size.width * size.bytes_per_value
+    each_rank = (_offloaded(plan, job) + inputs, staging, _LIBRARY_BYTES[plan.on_gpu])
     return HostMemory(model, *(job.local_ranks * each for each in each_rank))
 
 

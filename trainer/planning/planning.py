@@ -12,11 +12,12 @@ from ..batching.bundles import repeated_share
 from ..batching.loader import Loader
 from ..preparation.prepared import PreparedRun
 from .budget import MemoryBudget
+from .long_examples import LongStep, long_steps
 from .memory import MOMENTS, Execution, Offload, Workload
 from .size import ModelSize
 
 # The resources that decide how much memory a run takes.
-ADJUSTABLE = ("micro_batch_tokens", "gradient_checkpointing", "zero_stage", "offload")
+ADJUSTABLE = ("micro_batch_tokens", "gradient_checkpointing", "zero_stage", "offload", *LongStep._fields)
 # Most examples are longer than this, and run alone.
 FEWEST_TOKENS = 256
 
@@ -64,6 +65,7 @@ def describe_job(run: PreparedRun, size: ModelSize, resources: Resources | None 
         needs_whole_model=bool(spec.compression or (spec.data.from_teacher and not spec.teacher_options)),
         group_tokens=int(groups[-1]) if has_chats_to_share else 0,
         pair_tokens=has_pairs * (2 * longest if is_padded else int(groups[-1])),
+        can_split=not is_padded,
     )
 
 
@@ -111,9 +113,8 @@ def _named_offload(wanted: Resources) -> Offload | Literal["auto"]:
 
 def departs_from(wanted: Resources, plan: Execution) -> bool:
     asked = {key: getattr(wanted, key) for key in ADJUSTABLE} | {"offload": _named_offload(wanted)}
-    if wanted.gradient_checkpointing is True:  # A model may have none.
-        del asked["gradient_checkpointing"]
-    return any(value not in ("auto", getattr(plan, key)) for key, value in asked.items())
+    # A model may lack what a switch turns on.
+    return any(value is not True and value not in ("auto", getattr(plan, key)) for key, value in asked.items())
 
 
 def all_plans(wanted: Resources, job: Workload, *, on_gpu: bool) -> list[Execution]:
@@ -129,16 +130,24 @@ def all_plans(wanted: Resources, job: Workload, *, on_gpu: bool) -> list[Executi
     compiled = on_gpu if wanted.compile == "auto" else wanted.compile
     # DeepSpeed's default would give an adapter of a few megabytes a gigabyte.
     bucket = min(1 << job.size.trainable.bit_length(), 1 << (28 if on_gpu else 24))
+    steps = long_steps(wanted, job, on_gpu=on_gpu)
     return [
-        Execution(stage, offload, recompute, tokens, compiled, head_chunk(on_gpu), bucket, on_gpu, pinned)
+        taking(step, Execution(stage, offload, recompute, tokens, compiled, head_chunk(on_gpu), bucket, on_gpu, pinned))
         for capacities in _capacities(wanted, job, on_gpu)
         for offload in offloads
         for pinned in ([True, False] if on_gpu and offload != "none" else [False])
+        for step in steps
         for recompute in recomputing
         for stage in stages
         for tokens in capacities
-        if offload != "all" or stage == 3
+        if (offload != "all" or stage == 3) and (recompute or not step.offload_activations)
+        if step is steps[0] or job.unsplit_tokens > tokens
     ]
+
+
+def taking(step: LongStep, plan: Execution) -> Execution:
+    # The compiler would merge the tiles' recomputation with their block's.
+    return replace(plan, **step._asdict(), compile=plan.compile and not step.tiled_mlp)
 
 
 def _capacities(wanted: Resources, job: Workload, on_gpu: bool) -> list[list[int]]:

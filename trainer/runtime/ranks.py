@@ -22,7 +22,7 @@ from .transport import NcclTransport, capture_nccl_log
 T = TypeVar("T")
 
 # Ranks wait for one another through downloads and data preparation. A dead rank is the launcher's to notice.
-_TIMEOUT = timedelta(hours=24)
+TIMEOUT = timedelta(hours=24)
 _POLL_SECONDS = 0.02
 
 
@@ -34,7 +34,7 @@ def _meet(scratch: Path, index: int, count: int) -> Any:
     # Rank 0 serves on a socket that its worker has held since choosing the port, so no other job can take it.
     listener = int(os.environ[runs.LISTENER_FD]) if index == 0 else None
     return dist.TCPStore(  # type: ignore[attr-defined]
-        rendezvous.address, rendezvous.port, count, is_master=index == 0, timeout=_TIMEOUT, master_listen_fd=listener
+        rendezvous.address, rendezvous.port, count, is_master=index == 0, timeout=TIMEOUT, master_listen_fd=listener
     )
 
 
@@ -60,9 +60,9 @@ class Ranks:
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         backend = "nccl" if device_type == "cuda" else "gloo"
         store, bound = _meet(scratch, index, count), device if device_type == "cuda" else None
-        dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=_TIMEOUT, device_id=bound)
+        dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=TIMEOUT, device_id=bound)
         # DeepSpeed adopts the process group.
-        deepspeed.init_distributed(backend, auto_mpi_discovery=False, rank=index, world_size=count, timeout=_TIMEOUT)
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, rank=index, world_size=count, timeout=TIMEOUT)
         return cls(index, count, device, store, nccl_log)
 
     @property

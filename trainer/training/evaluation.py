@@ -87,8 +87,8 @@ def _moments(batch: MicroBatch, output: Output) -> torch.Tensor:
     """Over its examples: the sum of each one's loss squared, and of its loss times its targets."""
     is_real = (batch.example_shares > 0).double()
     values = torch.stack([output.statistics[CROSS_ENTROPY] * is_real, is_real])
-    by_example = torch.zeros_like(values).index_add_(1, batch.example_numbers, values)
-    return by_example @ by_example[0]
+    by_example = batch.example_totals(values)
+    return by_example @ by_example[0] / batch.group.size
 
 
 def _standard_error(loss: float, moments: torch.Tensor, targets: Indices) -> float | None:

@@ -143,7 +143,8 @@ class Loop:
             on_device = batch.to(ranks.device)
             output = self.engine.forward(on_device, sequence_loss)
             # A router's loss is a mean over one micro-batch, so it counts by that one's share of the step.
-            share = 0 if batch.is_dummy else len(batch.targets) / step.targets
+            of_tokens = int(batch.attention_mask.sum()) / int(batch.whole.attention_mask.sum())  # 1, but in a slice.
+            share = 0 if batch.is_dummy else of_tokens * len(batch.whole.targets) / step.targets
             output = output._replace(router_loss=output.router_loss * share)
             self.engine.backward(output.loss + output.router_loss)
             totals.add(on_device, output)

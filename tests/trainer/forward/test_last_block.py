@@ -16,7 +16,7 @@ from tuneyard.trainer.data.examples import Example
 from tuneyard.trainer.forward import attention
 from tuneyard.trainer.forward.last_block import is_worth_trimming
 from tuneyard.trainer.forward.path import ForwardPath
-from tuneyard.trainer.forward.probe import can_trim_last_block
+from tuneyard.trainer.forward.probe import has_token_wise_mlps
 from tuneyard.trainer.objectives import build_objective
 from tuneyard.trainer.objectives.module import TrainingModule
 
@@ -49,7 +49,7 @@ def module_of(family, *, trims):
 def test_it_gives_the_same_loss_and_gradient(family, layout):
     def results(trims):
         module = module_of(family, trims=trims)
-        assert can_trim_last_block(module.model)
+        assert has_token_wise_mlps(module.model)
         loss = module(batch_of(layout, multiple=8)).loss
         return loss, torch.autograd.grad(loss, list(module.model.parameters()))
 
@@ -83,7 +83,7 @@ def test_each_predicting_position_is_listed_once_and_they_fill_the_multiple(layo
 
 @pytest.mark.parametrize("family", ["opt", "mixtral", "mamba"])
 def test_other_families_are_left_whole(family):
-    assert not can_trim_last_block(make_model(family))
+    assert not has_token_wise_mlps(make_model(family))
 
 
 def test_a_compiled_job_takes_another_graph_only_if_it_is_long():

@@ -27,7 +27,7 @@ def test_the_head_gives_the_authors_value_and_gradient_at_the_positions_that_the
         counted = torch.ones_like(labels, dtype=torch.bool)
         counted[:, -1] = False
         hardness = F.cross_entropy(teacher[counted], labels[:, 1:].flatten(), reduction="none")
-        weights = tlsd_weights(hardness, counted.nonzero()[:, 0])
+        weights = tlsd_weights(hardness, lambda each: each.view(len(labels), -1).sum(1)[counted.nonzero()[:, 0]])
     else:
         counted = labels != -100
         weights = torch.full([int(counted.sum())], 1 / len(labels))
@@ -48,7 +48,7 @@ def test_chunks_equal_whole_logits_and_padding_rows_get_no_gradient(kind):
     teacher, targets, asked = torch.randn(11, 9, dtype=torch.float64), torch.randint(9, (11,)), []
     weights = torch.ones(11)
     if kind == "tlsd":
-        weights = tlsd_weights(F.cross_entropy(teacher, targets, reduction="none"), torch.zeros_like(targets))
+        weights = tlsd_weights(F.cross_entropy(teacher, targets, reduction="none"), torch.sum)
     loss, _ = head_for(kind)(
         hidden, weight, bias, targets, weights, True, lambda span: asked.append(span) or teacher[span]
     )

@@ -64,6 +64,33 @@ def test_auto_gives_up_speed_only_to_fit_80_gigabytes(described, expected):
     assert H100.fits(chosen, described)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "longest", "expected"),
+    [
+        (8, 65_536, (1, False, False)),
+        (8, 500_000, (8, False, False)),
+        (8, 2_000_000, (8, True, True)),
+    ],
+)
+def test_auto_splits_and_tiles_an_example_only_as_far_as_it_needs(ranks, longest, expected):
+    described = job(EIGHT_B, ranks, longest)
+    chosen = plan_execution(Resources(gpus_per_node=ranks), described, H100)
+    assert (chosen.sequence_parallel, chosen.tiled_mlp, chosen.offload_activations) == expected
+    assert H100.fits(chosen, described)
+    assert chosen.compile is not chosen.tiled_mlp
+
+
+def test_a_model_that_cannot_be_split_takes_the_other_steps():
+    chosen = plan_execution(Resources(gpus_per_node=8), replace(job(EIGHT_B, 8, 200_000), can_split=False), H100)
+    assert (chosen.sequence_parallel, chosen.tiled_mlp, chosen.offload_activations) == (1, True, True)
+
+
+def test_a_group_stays_within_a_node_while_anything_else_helps():
+    described = replace(job(EIGHT_B, 16, 1_500_000), nodes=2)
+    chosen = plan_execution(Resources(gpus_per_node=8, nodes=2), described, H100)
+    assert (chosen.sequence_parallel, chosen.offload_activations) == (8, True)
+
+
 def test_a_micro_batch_is_as_large_as_fits_and_no_larger_than_a_step_can_fill():
     chosen = plan_execution(Resources(), job(ONE_B), H100)
     assert not H100.fits(replace(chosen, micro_batch_tokens=chosen.micro_batch_tokens * 3 // 2), job(ONE_B))
@@ -171,6 +198,11 @@ OFFLOAD_AT_2, OFFLOAD_ALL = {"zero_stage": 2, "offload": "optimizer"}, {"offload
 def test_a_restart_takes_only_steps_that_help_the_work_and_that_the_model_and_host_allow(size, host, work, expected):
     budget = replace(H100, host=host * GIB)
     assert ladder(job(size, ranks=8, longest=1024), budget, work, micro_batch_tokens=4096) == expected
+
+
+def test_restarts_split_a_long_example_ever_further():
+    steps = ladder(job(EIGHT_B, ranks=8, longest=65_536), H100, Work.FORWARD_BACKWARD)
+    assert [step["sequence_parallel"] for step in steps if "sequence_parallel" in step] == [2, 4, 8]
 
 
 def test_offloading_an_adapters_optimizer_is_not_worth_a_restart():

@@ -73,7 +73,9 @@ class GrpoWithReference(Grpo):
         for each in setup.loader.micro_batches(batch, batch.weights_by(self.weighting)):
             if not each.is_dummy:
                 on_device = each.to(setup.ranks.device)
-                values[on_device.step_targets] = self._log_probabilities(on_device).double()
+                scored = self._log_probabilities(on_device)  # The other slices' attention needs this one's too.
+                if each.has_targets:
+                    values[on_device.step_targets] = scored.double()
         return setup.ranks.sum(values)
 
     def _log_probabilities(self, batch: MicroBatch) -> Tensor:

@@ -63,6 +63,8 @@ class Spec(BaseSpec):
             refuse("scores data.eval as one text; remove its sources' weight and max_examples", key="evaluation.stride")
         if (self.evaluation.stride or 0) > (self.data.max_length or BLOCK_LENGTH):
             refuse("would skip text; use a stride of at most data.max_length", key="evaluation.stride")
+        if self.batching == "pad" and self.resources.sequence_parallel not in ("auto", 1):
+            refuse('"pad" cannot be split by resources.sequence_parallel; use "pack" or "sort"', key="batching")
         if self.batching == "sort" and not self.data.shuffle:
             refuse('"sort" reorders examples, but data.shuffle is false; change one of them', key="batching")
         return self

@@ -33,7 +33,14 @@ class Resources(Section):
     gradient_checkpointing: Switch = "auto"
     """Recompute each block's activations in the backward pass, to save memory."""
     micro_batch_tokens: Annotated[Auto | Count, one_of('"auto" or a whole number above 0')] = "auto"
-    """The maximum number of tokens in one micro-batch. A longer example runs alone."""
+    """The maximum number of tokens that a GPU has of one micro-batch. A longer example runs alone."""
+    sequence_parallel: Annotated[Auto | Count, one_of('"auto" or a whole number above 0')] = "auto"
+    """The number of GPUs that share each example, which must divide the job's. `auto` is 1 unless the longest example
+    needs more."""
+    tiled_mlp: Switch = "auto"
+    """Run each MLP on an eighth of the tokens at a time, and recompute it, to save memory. It turns `compile` off."""
+    offload_activations: Switch = "auto"
+    """Keep each block's input in CPU memory until the backward pass. It needs `gradient_checkpointing`."""
     attention: Literal["auto", "flash_attn", "torch", "plain"] = "auto"
     """The attention kernel for packed examples. `auto` takes the first that works. Naming one that is unavailable is
     an error."""
@@ -59,4 +66,11 @@ class Resources(Section):
     def _check_combination(self) -> Self:
         if self.offload == "all" and self.zero_stage in (1, 2):
             refuse('"all" needs zero_stage 3; use that stage, or offload "optimizer"', key="offload")
+        if self.sequence_parallel != "auto" and self.ranks % self.sequence_parallel:
+            message = (
+                f"{self.sequence_parallel} does not divide the job's {self.ranks} GPUs (gpus_per_node times nodes)"
+            )
+            refuse(f'{message}; change one of them, or use "auto"', key="sequence_parallel")
+        if self.offload_activations is True and self.gradient_checkpointing is False:
+            refuse("it needs gradient_checkpointing; turn that on, or this off", key="offload_activations")
         return self
