@@ -6,6 +6,9 @@ from tuneyard.core.spec import Resources
 
 from .memory import Workload
 
+# On a CPU and a GPU. If so few tokens do not fit, it is the model that is too large.
+_SHORT = {False: 256, True: 4096}
+
 
 class LongStep(NamedTuple):
     sequence_parallel: int
@@ -18,9 +21,8 @@ def long_steps(wanted: Resources, job: Workload, *, on_gpu: bool) -> list[LongSt
     degrees = _degrees(job) if wanted.sequence_parallel == "auto" else [wanted.sequence_parallel]
     tiling = _choices(wanted.tiled_mlp, can=job.size.can_tile)
     can_offload = job.size.can_recompute and wanted.gradient_checkpointing is not False
-    offloading = _choices(
-        wanted.offload_activations, can=can_offload and (on_gpu or wanted.offload_activations is True)
-    )
+    is_of_use = on_gpu or wanted.offload_activations is True
+    offloading = _choices(wanted.offload_activations, can=can_offload and is_of_use)
     # Between nodes, the exchanges of every layer would go over the network.
     in_a_node = [degree for degree in degrees if degree <= job.local_ranks] or degrees
     steps = [
@@ -28,7 +30,7 @@ def long_steps(wanted: Resources, job: Workload, *, on_gpu: bool) -> list[LongSt
         LongStep(in_a_node[-1], tiling[-1], offloading[0]),
         *(LongStep(degree, tiling[-1], offloading[-1]) for degree in degrees[len(in_a_node) - 1 :]),
     ]
-    return list(dict.fromkeys(steps))
+    return list(dict.fromkeys(steps)) if job.unsplit_tokens > _SHORT[on_gpu] else steps[:1]
 
 
 def _choices(wanted: Any, *, can: bool) -> list[bool]:

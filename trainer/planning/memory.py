@@ -216,7 +216,7 @@ def _activations(plan: Execution, size: ModelSize, tokens: int) -> float:
 
 
 def _attention(plan: Execution, size: ModelSize) -> int:
-    """Queries, keys, values and the result, for each of a rank's tokens. Shared out by heads, the result is held twice."""
+    """Queries, keys, values and the result, by a rank's token. Shared out by heads, the result is held twice."""
     heads, ranks = size.heads, plan.sequence_parallel
     if ranks == 1 or not heads.queries:
         return 2 * heads.query_width + 2 * heads.key_width

@@ -59,7 +59,7 @@ def _follow(run, model, step):
 
 def first_adapter(spec, out):
     """Each layer's A before training, which is random. Nothing else is taken from a run."""
-    train(merged(spec, {"training": {"max_steps": 0}, "resources": {"gpus_per_node": 1}}), out)
+    train(merged(spec, {"training": {"max_steps": 0}}) | {"resources": {}}, out)
     saved = load_file(out / "adapter/adapter_model.safetensors")
     names = {key: key.removeprefix("base_model.model.").removesuffix(".lora_A.weight") for key in saved}
     return {name: saved[key] for key, name in names.items() if "lora_A" in key}

@@ -1,6 +1,7 @@
 """The parts of sequence parallelism that need no second rank, tiled MLPs, and the offload of activations."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -28,10 +29,7 @@ IDS = torch.arange(3, 103)[None]
 def test_the_slices_hold_each_token_and_target_once(seed, count, size, shared):
     rows = token_rows(count, seed=seed, longest=12, vocabulary=3)
     examples = [Example(*(torch.tensor(row[name]).numpy() for name in ("input_ids", "labels"))) for row in rows]
-    arguments, multiple = (examples, [1.0] * count), 2 * size
-    whole = (
-        collate_shared(*arguments, multiple=multiple) if shared else collate(*arguments, packed=True, multiple=multiple)
-    )
+    whole = (collate_shared if shared else partial(collate, packed=True))(examples, [1.0] * count, multiple=2 * size)
     slices = [slice_of(whole, SequenceGroup(index, size)) for index in range(size)]
     length = slices[0].input_ids.shape[1]
     assert torch.equal(torch.cat([each.position_ids for each in slices], dim=1), whole.position_ids)

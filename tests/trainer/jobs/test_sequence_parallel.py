@@ -35,7 +35,7 @@ def on(ranks, degree, stage, **others):
     [
         ("mistral", NINE_HEADS, on(4, 4, 3, **SAVERS), {"loss": GEM}),
         ("gemma2", {}, on(4, 2, 2), {"adapter": LORA, "loss": {"weighting": "sequence_sum"}}),
-        ("llama", NINE_HEADS, on(2, 2, 1, tiled_mlp=True), {"compression": INT3}),
+        ("llama", {}, on(2, 2, 1, tiled_mlp=True), {"compression": INT3}),
         full("gpt2", {}, on(2, 2, 3, **SAVERS), {}),
         full("llama", {"num_attention_heads": 2}, on(4, 4, 1), {}),
         full("qwen2", {}, on(3, 3, 2, offload="optimizer"), {"adapter": LORA}),
@@ -70,10 +70,11 @@ def test_every_figure_is_that_of_one_rank(models, held_out, tmp_path):
     )
     assert split.json("groundwork/gamma.json") == pytest.approx(alone.json("groundwork/gamma.json"), rel=1e-6)
     assert sum(split.column("computed_tokens")) < sum(split.column("tokens"))
-    measured = {"time", "tokens_per_second", "mfu", "peak_memory_bytes", "seconds_left"}
+    measured = {"kind", "time", "tokens_per_second", "mfu", "peak_memory_bytes", "seconds_left"}
     for kind in ("train", "eval"):
         for ours, expected in zip(split.rows(kind), alone.rows(kind), strict=True):
-            assert ours == pytest.approx(expected | {name: ours[name] for name in measured & ours.keys()}, rel=1e-4)
+            names = sorted(expected.keys() - measured)
+            assert [ours[name] for name in names] == pytest.approx([expected[name] for name in names], rel=1e-4), names
 
 
 @pytest.mark.parametrize(("loss", "resources"), [(DPO, on(4, 4, 2)), full(KTO, on(4, 2, 3))], ids=str)

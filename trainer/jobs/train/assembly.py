@@ -36,7 +36,6 @@ from ...objectives.objective import Objective, Setup
 from ...objectives.scorer import Scorer
 from ...objectives.sequence_loss import SequenceLoss
 from ...planning.memory import Execution, estimate_memory
-from ...planning.planning import describe_job
 from ...planning.size import size_of
 from ...preparation.prepared import PreparedRun
 from ...runtime.fallbacks import fast_paths
@@ -107,9 +106,7 @@ def _assemble(
     extra = {name: precomputation.load_frozen(recipe_of(run)) for name, recipe_of in objective.extra_models.items()}
     own_attention = model.config._attn_implementation
     size = size_of(built, *extra.values(), four_bit=recipe.has_four_bit_base)
-    job, execution, path, extra_paths = settle(
-        run, describe_job(run, size), model, extra, ranks, precomputation.reporter
-    )
+    job, execution, path, extra_paths = settle(run, size, model, extra, ranks, precomputation.reporter)
     if ranks.is_main:
         # Before anything goes on the device, so that a run that is too large can be restarted smaller.
         write_choices(run, execution, path, precomputation.output)

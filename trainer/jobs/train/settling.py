@@ -21,7 +21,7 @@ from ...forward.split_probe import why_not_split
 from ...modeling.experts import router_loss_coefficient
 from ...planning.budget import MemoryBudget
 from ...planning.memory import Execution, Workload
-from ...planning.planning import departs_from, plan_execution, should_share_prefixes
+from ...planning.planning import departs_from, describe_job, plan_execution, should_share_prefixes
 from ...planning.remedies import remedies
 from ...planning.size import ModelSize
 from ...preparation.prepared import PreparedRun
@@ -42,7 +42,7 @@ class Settled(NamedTuple):
 
 def settle(
     run: PreparedRun,
-    job: Workload,
+    size: ModelSize,
     model: PreTrainedModel,
     extra_models: Mapping[str, PreTrainedModel],
     ranks: Ranks,
@@ -50,6 +50,7 @@ def settle(
 ) -> Settled:
     """Plan by what is free now, and tell the launcher what to try if that runs out. Collective."""
     wanted, device, models = run.spec.resources, ranks.device, {"model": model, **extra_models}
+    job = describe_job(run, size)
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
     budget = ranks.from_main(lambda: MemoryBudget(free, run.host_memory_mib << 20))
     allowed = wanted.model_copy(update={} if fast_paths.allows(FastPath.COMPILE) else {"compile": False})
@@ -73,7 +74,7 @@ def settle(
     reporter.send(remedies(wanted, execution, job, budget))
     # A rank whose slice is all targets would gain nothing, and the others would wait for it.
     can_trim = has_token_wise_mlps(model) and execution.sequence_parallel == 1 and not execution.tiled_mlp
-    path = replace(paths.pop("model"), trims_last_block=can_trim and _should_trim(run, job.size, execution))
+    path = replace(paths.pop("model"), trims_last_block=can_trim and _should_trim(run, size, execution))
     return Settled(job, execution, path, paths)
 
 

@@ -67,10 +67,8 @@ class Resources(Section):
         if self.offload == "all" and self.zero_stage in (1, 2):
             refuse('"all" needs zero_stage 3; use that stage, or offload "optimizer"', key="offload")
         if self.sequence_parallel != "auto" and self.ranks % self.sequence_parallel:
-            message = (
-                f"{self.sequence_parallel} does not divide the job's {self.ranks} GPUs (gpus_per_node times nodes)"
-            )
-            refuse(f'{message}; change one of them, or use "auto"', key="sequence_parallel")
+            message = f"{self.sequence_parallel} does not divide the job's {self.ranks} GPUs"
+            refuse(f'{message}; change gpus_per_node or nodes, or use "auto"', key="sequence_parallel")
         if self.offload_activations is True and self.gradient_checkpointing is False:
             refuse("it needs gradient_checkpointing; turn that on, or this off", key="offload_activations")
         return self
