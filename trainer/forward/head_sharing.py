@@ -21,7 +21,8 @@ def attend_by_heads(attend: Callable[..., Tensor], query: Tensor, key: Tensor, v
     if (copies := heads.queries // heads.keys // (own.queries // own.keys)) > 1:
         key, value = (part.repeat_interleave(copies, dim=1) for part in (key, value))
     output = attend(_to_heads(query, ranks, own.queries), *(_to_heads(part, ranks, own.keys) for part in (key, value)))
-    return all_to_all(output.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)[:, : heads.queries].contiguous()
+    by_rank: Tensor = all_to_all(output.unflatten(0, (ranks, -1)))
+    return by_rank.transpose(0, 1).flatten(1, 2)[:, : heads.queries].contiguous()
 
 
 def _to_heads(part: Tensor, ranks: int, each: int) -> Tensor:

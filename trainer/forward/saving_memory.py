@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..planning.memory import MLP_TILES
+MLP_TILES = 8  # With more, the MLP's memory would be lost among the rest, and bf16 would round more sums.
 
 
 def tile_mlps(blocks: Iterable[Any]) -> None:

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..forward.saving_memory import MLP_TILES
 from .size import ModelSize
 
 Offload = Literal["none", "optimizer", "all"]
@@ -16,7 +17,6 @@ GIB = 1 << 30
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",)}
 # How many logits an uncompiled loss works on at once, since each of its temporaries is that large.
 CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 26
-MLP_TILES = 8  # With more, the MLP's memory would be lost among the rest, and bf16 would round more sums.
 _FOUR_BIT_BYTES = 0.5 + 4 / 64  # With a scale for each block.
 _GATHERED_PARAMETERS = 1e9  # What stage 3 leaves gathered, by DeepSpeed's default.
 _OFFLOADED_SUB_GROUP = 10**9  # In fp32 it is just short of 4 GiB, so pinning wastes little.

@@ -25,7 +25,7 @@ class SequenceGroup:
     def of(cls, ranks: Ranks, size: int) -> Self:
         """Neighbouring ranks, which share a node where they can. Collective."""
         if size > 1 and size not in _PROCESS_GROUPS:
-            _PROCESS_GROUPS[size], _ = dist.new_subgroups(size, timeout=TIMEOUT)  # type: ignore[no-untyped-call]
+            _PROCESS_GROUPS[size], _ = dist.new_subgroups(size, timeout=TIMEOUT)
         return cls(ranks.index % size, size)
 
     def sum(self, values: Tensor) -> Tensor:
