@@ -21,6 +21,7 @@ demo: install
 
 test-tools: install
 	@scripts/install-s3-server.sh .venv
+	@scripts/install-llama-cpp.sh .venv
 	@scripts/install-chromium.sh .venv
 
 # One worker more than there are cores, since the tests of faults spend half their time waiting.

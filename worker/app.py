@@ -12,6 +12,7 @@ from celery import bootsteps, signals
 from redis import RedisError
 
 from tuneyard import __version__
+from tuneyard.core import llama_cpp
 from tuneyard.core.hardware import Gpu, NoGpuError, find_gpus
 from tuneyard.core.jobs.workers import SetAside, SetAsideCode, WorkerRecord
 from tuneyard.core.launch.rank_group import trainer_environment
@@ -150,6 +151,7 @@ def _announcer(host: Host, heartbeat: Heartbeat) -> type:
 
         def announce(self) -> None:
             if not host.is_draining():
+                host.record.tools = [llama_cpp.NAME] * llama_cpp.is_installed(host.settings.llama_cpp)
                 with suppress(RedisError):
                     host.record.drain = host.store.workers.announce(host.record)
                     watch.report_if_hung()

@@ -29,7 +29,8 @@ def check(spec: AnySpec, project: str, backend: Backend) -> None:
 
 def _check_demands(spec: AnySpec, project: str, backend: Backend) -> None:
     check_priority(spec.priority, project, backend.directory)
-    check_size(spec.resources, project, backend.directory)
+    if spec.takes_slots:
+        check_size(spec.resources, project, backend.directory)
 
 
 def _check_room(jobs: int, project: str, backend: Backend) -> None:
@@ -101,7 +102,8 @@ def was_made_from(job: JobRecord, spec: AnySpec, storage: Storage) -> bool:
 def resume(job: JobRecord, resources: Resources | None, backend: Backend) -> JobRecord:
     """Under the project's limits of today. A priority is lowered, as a refusal would strand the job's checkpoints."""
     spec = job.spec.model_copy(update={"resources": resources or job.spec.resources})
-    check_size(spec.resources, job.project, backend.directory)
+    if spec.takes_slots:
+        check_size(spec.resources, job.project, backend.directory)
     if job.status.has_ended:
         check_queue(backend.store.count_waiting(job.project), job.project, backend.directory)
     if job.status.has_ended or resources is not None:

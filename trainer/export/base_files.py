@@ -30,7 +30,7 @@ _WHOLE_TOKENIZERS = ("tekken.json", "tokenizer.model.v*")
 
 def copy_base_files(base: Path, folder: Path, tokenizer: PreTrainedTokenizerBase, *, trust_remote_code: bool) -> None:
     """`folder` already holds the `tokenizer`."""
-    _copy(filter(_is_document, _matching(base, LICENCE_FILES)), folder)
+    copy_terms(base, folder)
     _copy_processor(base, folder, has_template=bool(tokenizer.chat_template))
     if vocabulary := _matching(base, _VOCABULARY_FILES):
         _copy(vocabulary, folder)
@@ -39,6 +39,15 @@ def copy_base_files(base: Path, folder: Path, tokenizer: PreTrainedTokenizerBase
         original = AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code)
         if (len(original), original.chat_template) == (len(tokenizer), tokenizer.chat_template):
             _copy(whole, folder)
+
+
+def copy_terms(base: Path, folder: Path) -> None:
+    _copy(terms(base), folder)
+
+
+def terms(folder: Path) -> list[Path]:
+    """The licences and notices."""
+    return list(filter(_is_document, _matching(folder, LICENCE_FILES)))
 
 
 def _matching(base: Path, patterns: Iterable[str]) -> list[Path]:

@@ -64,7 +64,7 @@ def _die_with_launcher(lifeline: int) -> None:
 def run_rank(request: RunRequest, scratch: Path, events_fd: int) -> int:
     """Do this rank's part of the request, and return the process's exit status."""
     rank = int(os.environ["RANK"])
-    redact_output()
+    redact_output(request.hub_token)
     configure_libraries(request.device)
     configure_logging(rank)
     reporter = Reporter(events_fd, is_main=rank == 0, warnings=request.warnings)
@@ -86,9 +86,10 @@ def run_rank(request: RunRequest, scratch: Path, events_fd: int) -> int:
     return 0
 
 
-def redact_output() -> None:
+def redact_output(token: str | None = None) -> None:
     """Before any library makes its log handlers. Both streams go to the job's log."""
-    sys.stdout, sys.stderr = RedactedStream(sys.stdout, os.environ), RedactedStream(sys.stderr, os.environ)
+    secrets = {**os.environ, "UPLOAD_TOKEN": token or ""}
+    sys.stdout, sys.stderr = RedactedStream(sys.stdout, secrets), RedactedStream(sys.stderr, secrets)
 
 
 def configure_libraries(device: str) -> None:

@@ -13,12 +13,13 @@ import click
 from tuneyard import __version__
 
 from .commands import access, chat, control, doctor, files, first_secrets, jobs, local, servers, setup, sweeps, workers
+from .commands.export import export, install_llama_cpp
 from .terminal import exits
 from .terminal.extras import explain_missing
 
 _SECTIONS: dict[str, list[click.Command]] = {
     "Getting started": [setup.init, setup.schema, setup.completion],
-    "On this machine": [local.train, local.check, local.export, chat.chat, doctor.doctor],
+    "On this machine": [local.train, local.check, export, chat.chat, doctor.doctor, install_llama_cpp],
     "Jobs of a service, at TUNEYARD_URL": [
         *(jobs.submit, jobs.list_jobs, jobs.status, jobs.logs, jobs.download),
         *(control.cancel, control.pause, control.resume, control.delete),

@@ -7,6 +7,7 @@ with Client() as client:
         client.download(job.id, "out")
 """
 
+from tuneyard.core.export_report import GgufReport, HubReport
 from tuneyard.core.jobs.projects import ApiKey, NewApiKey, Project
 from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 
@@ -22,6 +23,8 @@ __all__ = [
     "ClientError",
     "ConflictError",
     "Event",
+    "GgufReport",
+    "HubReport",
     "InvalidRequestError",
     "Job",
     "NewApiKey",

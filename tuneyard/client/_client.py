@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tuneyard.core.credentials import API_KEY_PREFIX
+from tuneyard.core.export_report import EXPORT_REPORT, GgufReport, HubReport
 from tuneyard.core.jobs.projects import DEFAULT_PROJECT, ApiKey, NewApiKey, Project
 from tuneyard.core.jobs.records import Artifact, Status, StoredFile
 from tuneyard.core.settings import Settings
@@ -170,6 +171,17 @@ class Client:
         chosen = _transfers.choose(job_id, available, [paths] if isinstance(paths, str) else paths)
         _transfers.refuse_to_mix(Path(folder), available, chosen)
         return _transfers.download(self._connection, job_id, chosen, Path(folder), on_progress or _ignore)
+
+    def export(self, job_id: str, to: Mapping[str, Any], *, trust_remote_code: bool = False) -> Job:
+        """Submit a job that exports another's model, or that of `<id>@<step>`. It gets that job's name."""
+        model = {"name": f"job:{job_id}", "trust_remote_code": True} if trust_remote_code else f"job:{job_id}"
+        name = self.job(job_id.partition("@")[0]).name
+        return self.submit({"kind": "export", "name": name, "model": model, "to": dict(to)})
+
+    def export_report(self, job_id: str) -> GgufReport | HubReport:
+        """What an export that has succeeded made."""
+        report = self._connection.call("GET", route("jobs", job_id, "artifacts", EXPORT_REPORT))
+        return parse(GgufReport, report) if report["type"] == "gguf" else parse(HubReport, report)
 
     def submit_sweep(
         self, spec: Mapping[str, Any], vary: Mapping[str, Any], *, idempotency_key: str | None = None, **options: Any

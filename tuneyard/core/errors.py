@@ -26,6 +26,7 @@ class ErrorCode(StrEnum):
     RESUME_MISMATCH = "resume_mismatch"
     CHECKPOINT_UNUSABLE = "checkpoint_unusable"
     EXPORT_CHECK_FAILED = "export_check_failed"
+    UPLOAD_REFUSED = "upload_refused"
     TIME_LIMIT_REACHED = "time_limit_reached"
     HUB_UNREACHABLE = "hub_unreachable"
     STORAGE_UNREACHABLE = "storage_unreachable"

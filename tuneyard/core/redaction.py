@@ -9,6 +9,7 @@ _HIDDEN = "[hidden]"
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$", re.IGNORECASE)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]{1,1000}(?=@)")
 _ENDPOINT_KEY = re.compile(r'"key"\s*:\s*"([^"]+)"')
+_HUB_TOKEN = re.compile(r"=([^,\s]+)")
 # A shorter value, such as the 1 of HF_HUB_DISABLE_IMPLICIT_TOKEN, is no secret, and would be found in any text.
 _SHORTEST = 8
 
@@ -17,6 +18,7 @@ class Redactor:
     def __init__(self, environment: Mapping[str, str]) -> None:
         secrets = {part for name, value in environment.items() if _SECRET_NAME.search(name) for part in value.split()}
         secrets.update(_ENDPOINT_KEY.findall(environment.get("TUNEYARD_GRADER_ENDPOINTS", "")))
+        secrets.update(_HUB_TOKEN.findall(environment.get("TUNEYARD_HUB_TOKENS", "")))
         for credentials in _URL_CREDENTIALS.findall("\n".join(environment.values())):
             password = credentials.partition(":")[2] or credentials
             secrets |= {password, unquote(password)}

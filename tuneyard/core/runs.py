@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from .endpoints import Endpoint
 from .errors import Failure, Work
 from .hardware import Machine, host_memory_mib
+from .llama_cpp import default_folder
 from .redaction import Redactor
 from .settings import DEFAULT_STALL_SECONDS, CacheSettings, PreparationLimits
 from .spec import AnySpec, BaseSpec, Resources, Stage
@@ -117,6 +118,7 @@ class WarningCode(StrEnum):
     SCORE_FELL = "score_fell"
     GRADING = "grading"
     NO_SIGNAL = "no_signal"
+    EXPORT = "export"
 
 
 class JobWarning(BaseModel):
@@ -150,6 +152,9 @@ class RunRequest(BaseModel):
     cache: CacheSettings
     # Those that the spec's graders name.
     endpoints: dict[str, Endpoint] = {}
+    # For an upload alone: the token of the job's project, or a user's own.
+    hub_token: str | None = Field(default=None, repr=False)
+    llama_cpp: Path = Field(default_factory=default_folder)
     device: Literal["cpu", "cuda"] = "cpu"
     # To prepare, each kind of machine that might train the job; to train, this one. Empty if none is known.
     machines: list[Machine] = []

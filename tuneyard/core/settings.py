@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from .endpoints import Endpoint, read_endpoints
 from .hardware import host_memory_mib
 from .hosts import DEFAULT_PORT
+from .llama_cpp import default_folder
 from .spec.resources import DEFAULT_POOL, Device, Pool
 from .spec.s3_urls import SCHEME, S3Url
 
@@ -74,6 +75,15 @@ def _bucket(value: Any) -> S3Url:
     return S3Url.parse(str(value) if "://" in str(value) else SCHEME + str(value))
 
 
+def _tokens_by_project(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [re.fullmatch(r"([a-z0-9][a-z0-9_-]*)=([!-~]+)", each) for each in re.findall(r"[^,\s]+", value)]
+    if not all(pairs):
+        raise ValueError("should be like support=hf_...,research=hf_..., with a project's name before each token")
+    return dict(pair.groups() for pair in pairs if pair)
+
+
 _Folder = Annotated[Path, BeforeValidator(_folder)]
 
 
@@ -120,6 +130,7 @@ class Settings(FromEnvironment):
     allow_remote_code: bool = False
     require_safetensors: bool = False
     grader_endpoints: Annotated[dict[str, Endpoint], NoDecode, BeforeValidator(read_endpoints)] = {}
+    hub_tokens: Annotated[dict[str, str], NoDecode, BeforeValidator(_tokens_by_project)] = Field(default={}, repr=False)
     lease_seconds: float = Field(default=20, ge=1)
     preemption: bool = False
     priority_between_projects: bool = False
@@ -135,6 +146,7 @@ class Settings(FromEnvironment):
     pool: Pool = DEFAULT_POOL
     node_address: IPvAnyAddress | None = None
     pass_env: Annotated[list[str], NoDecode, SPLIT_WORDS] = []
+    llama_cpp: _Folder = Field(default_factory=default_folder)
     preparations: int = Field(default=4, ge=1, le=64)
     preparation_memory_gib: float = Field(default=4, ge=0.001, le=1e9)
     preparation_seconds: float = Field(default=24 * 3600, ge=1)

@@ -26,7 +26,7 @@ from ..host import health, network
 from ..host.context import Host
 from ..host.environment import rank_environment
 from ..tracking.following import Tracking
-from . import blame, machines
+from . import blame, exports, machines
 from .inputs import fetch_inputs
 from .lease_holder import LeaseHolder
 from .storage_watch import StorageWatch
@@ -176,11 +176,13 @@ class _Attempt:
         find_machines = partial(machines.smallest_node, lease=lease) if trains else machines.candidates
         return RunRequest(
             stage=lease.stage,
-            spec=job.spec_to_run,
+            spec=self._holder.retry(lambda: exports.spec_to_run(job, host)),
             locations=locations,
             output=workspace.folder,
             cache=host.settings.cache_settings.model_copy(update={"refresh": False} if trains else {}),
             endpoints=named_endpoints(job.spec.named_graders, host.settings.grader_endpoints),
+            hub_token=exports.hub_token(job, host),
+            llama_cpp=host.settings.llama_cpp,
             device="cuda" if trains and host.record.gpus else "cpu",
             machines=self._holder.retry(lambda: find_machines(host, job)),
             avoid=job.avoid,

@@ -14,6 +14,7 @@ from tuneyard.core.storage.s3_client import S3Error
 
 from ..host import health
 from ..host.context import Host
+from .exports import uploads
 
 
 def failure_of(error: OSError) -> Failure:
@@ -30,7 +31,7 @@ def refusal(error: SpecError, spec: BaseSpec, host: Host) -> Failed:
     """The API accepted the spec. Where a machine's mounts, rights or settings have a say, it is asked again."""
     names_a_place = any(name.startswith(("/", SCHEME)) for name in (*spec.file_names, *spec.model_names))
     needs_a_setting = spec.named_graders or any(options.trust_remote_code for options in spec.models.values())
-    if not names_a_place and not needs_a_setting:
+    if not names_a_place and not needs_a_setting and not uploads(spec):
         return Failed(failure=Failure(code=ErrorCode.INVALID_SPEC, message=str(error)))
     message = (
         f"{host.record.name} refuses what the API accepted. Give both the same mounts, rights and settings. {error}"

@@ -11,8 +11,11 @@ _ALLOWED = (
     *("OMP_*", "GOMP_*", "MKL_*", "OPENBLAS_*", "HF_*", "TUNEYARD_REQUIRE_SAFETENSORS"),
     *("*_PROXY", "*_proxy", "SSL_CERT_*", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
 )
+# Whatever `TUNEYARD_PASS_ENV` matches, one project's ranks must not see another's token.
+_NEVER = "TUNEYARD_HUB_TOKENS"
 
 
 def rank_environment(environment: Mapping[str, str], also_allowed: Sequence[str]) -> dict[str, str]:
     patterns = (*_ALLOWED, *also_allowed)
-    return {name: value for name, value in environment.items() if any(fnmatchcase(name, each) for each in patterns)}
+    allowed = (name for name in environment if any(fnmatchcase(name, each) for each in patterns))
+    return {name: environment[name] for name in allowed if name.upper() != _NEVER}

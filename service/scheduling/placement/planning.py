@@ -10,6 +10,7 @@ from tuneyard.core.hardware import Machine
 from tuneyard.core.jobs.leases import Ticket
 from tuneyard.core.jobs.records import Waiting, WaitingCode
 from tuneyard.core.jobs.workers import WorkerRecord
+from tuneyard.core.llama_cpp import HOW_TO_INSTALL
 from tuneyard.core.spec import Stage
 
 from .fair_queue import FairQueue
@@ -30,7 +31,8 @@ _NEXT_FOR_MEMORY, _BEHIND_FOR_MEMORY = (
     for each in (_NEXT, _BEHIND)
 )
 _ALL_PREPARING = Waiting(
-    code=WaitingCode.BUSY, message="Every worker is preparing another job of its project, or as many jobs as it can."
+    code=WaitingCode.BUSY,
+    message="Every worker is preparing or exporting another job of its project, or as many jobs as it can.",
 )
 
 # All that decides which workers could run a job.
@@ -133,6 +135,7 @@ class _Round:
         self.plan = Plan()
         self._workers = workers
         self._trusted = [worker for worker in workers if worker.set_aside is None]
+        self._tools = {tool for worker in self._trusted for tool in worker.tools}
         self._gpu_pools = {*gpu_pools, *(worker.pool for worker in workers if worker.is_for_gpus)}
         self._lanes = groups_by_lane(self._trusted, running)
         self._quotas = Quotas(quotas, running)
@@ -152,6 +155,9 @@ class _Round:
 
     def prepare(self, ticket: Ticket) -> Waiting | None:
         if (name := self._preparers.take(ticket)) is None:
+            if self._trusted and ticket.tool and ticket.tool not in self._tools:
+                message = f"No worker that takes jobs has {ticket.tool}. Run {HOW_TO_INSTALL} on one."
+                return Waiting(code=WaitingCode.NO_WORKER, message=message)
             return _ALL_PREPARING if self._trusted else self._no_worker(None)
         self.plan.placements.append(Placement(ticket, {name: []}))
         return None

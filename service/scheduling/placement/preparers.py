@@ -20,26 +20,27 @@ class Preparers:
         self._free: dict[str, dict[tuple[int, bool], dict[str, WorkerRecord]]] = {}
         for worker in workers:
             self._add(worker)
-        self._refused: set[str] = set()
+        self._refused: set[tuple[str, str | None]] = set()
 
     def take(self, ticket: Ticket) -> str | None:
         """The worker that is to prepare the job. Its pool comes first, for the weights that it fetches."""
-        if ticket.project in self._refused:
+        if (ticket.project, ticket.tool) in self._refused:
             return None
         for pool in sorted(self._free, key=lambda pool: pool != ticket.pool):
-            suited = self._suited(pool, ticket.project)
+            suited = self._suited(pool, ticket)
             if first := next(suited, None):
                 worker = next((each for each in chain([first], suited) if each.name not in ticket.suspects), first)
                 del self._free[pool][self._load(worker)][worker.name]
                 self._projects[worker.name].append(ticket.project)
                 self._add(worker)
                 return worker.name
-        self._refused.add(ticket.project)
+        self._refused.add((ticket.project, ticket.tool))
         return None
 
-    def _suited(self, pool: str, project: str) -> Iterator[WorkerRecord]:
+    def _suited(self, pool: str, ticket: Ticket) -> Iterator[WorkerRecord]:
         for _, workers in sorted(self._free[pool].items()):
-            yield from (worker for name, worker in workers.items() if project not in self._projects[name])
+            free = (worker for name, worker in workers.items() if ticket.project not in self._projects[name])
+            yield from (worker for worker in free if ticket.tool is None or ticket.tool in worker.tools)
 
     def _load(self, worker: WorkerRecord) -> tuple[int, bool]:
         return len(self._projects[worker.name]), worker.slots > 0

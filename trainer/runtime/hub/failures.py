@@ -40,10 +40,10 @@ _BAD_TOKEN = re.compile(r"invalid credentials|invalid (user )?token|token\b.*\b(
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.EFBIG)
 
 
-def failure_of(error: Exception, kind: Kind, name: str) -> Exception | None:
-    """What to raise in its place. None if it has nothing to do with the hub."""
+def failure_of(error: Exception, kind: Kind, name: str, xet_call: str = "xet_get") -> Exception | None:
+    """What to raise in its place. None if it has nothing to do with the hub. `xet_call` moves the large files."""
     # The client wraps most causes as a miss of its cache.
-    chain = list(_causes(error))
+    chain = list(causes(error))
     what = f"the {kind} {name}"
     if isinstance(error, errors.HFValidationError):
         message = f"No {kind} {name} was found, and that is not a hub id, such as owner/name. {_NO_ID_ADVICE[kind]}."
@@ -63,12 +63,12 @@ def failure_of(error: Exception, kind: Kind, name: str) -> Exception | None:
         return _outage(what, "what answers is not a hub", "Check HF_ENDPOINT, and any proxy or firewall")
     if isinstance(error, OSError) and str(error).startswith("Consistency check failed"):
         return _outage(what, "a download broke off", _NETWORK_ADVICE)
-    if any(frame.f_code.co_name == "xet_get" for frame, _ in traceback.walk_tb(error.__traceback__)):
+    if any(frame.f_code.co_name == xet_call for frame, _ in traceback.walk_tb(error.__traceback__)):
         return _from_xet(error, what)
     return None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
@@ -130,7 +130,7 @@ def _from_xet(error: Exception, what: str) -> Exception:
     if (number := int(found[1]) if found else getattr(error, "errno", None)) in _DISK_ERRORS:
         return OSError(number, os.strerror(number), constants.HF_HUB_CACHE)
     status = re.search(r"error \((\d{3})\b", str(error))
-    cause = f"its Xet storage answers HTTP {status[1]}" if status else "a download from its Xet storage failed"
+    cause = f"its Xet storage answers HTTP {status[1]}" if status else "a transfer with its Xet storage failed"
     return _outage(what, cause, f"Check the network, or set HF_HUB_DISABLE_XET=1 {_WHERE}")
 
 

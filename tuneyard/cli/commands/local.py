@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from tuneyard.core.text import printable_lines
 
 from ..local.locking import exclusive
-from ..remote.options import set_option, spec_argument, trust_option
+from ..remote.options import set_option, spec_argument
 from ..terminal import exits
 from ..terminal.display import describe_scores, print_json
 from ..terminal.extras import require
+
+if TYPE_CHECKING:
+    from ..specs.spec_files import SpecFile
 
 _output = click.option(
     "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="Where the results go."
@@ -44,18 +48,30 @@ def _require_unused(output: Path, *names: str) -> None:
 def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     """Run a spec with no service. The same command again resumes."""
     require("worker")
-    from tuneyard.core import runs
-    from tuneyard.core.jobs import migrations
-
-    from ..local.foreground import run_in_foreground
-    from ..local.local_request import local_request
     from ..specs.spec_files import load_spec
 
-    request = local_request(load_spec(spec_path, overrides), output)
+    run_spec(load_spec(spec_path, overrides), output, as_json=as_json)
+
+
+def run_spec(file: "SpecFile", output: Path, *, as_json: bool) -> None:
+    require("worker")
+    from tuneyard.core import runs
+    from tuneyard.core.export_report import EXPORT_REPORTS, GGUF
+    from tuneyard.core.jobs import migrations
+    from tuneyard.core.spec import ExportSpec, ToGguf
+
+    from ..local.exports import for_export
+    from ..local.foreground import run_in_foreground
+    from ..local.local_request import local_request
+
+    request = local_request(file, output)
     if migrations.holds_first_release_work(output):
         request = request.model_copy(update={"spec": migrations.as_first_read(request.spec)})
     result = request.spec.result
-    if not (output / runs.RESOLVED_SPEC).exists():
+    if isinstance(request.spec, ExportSpec):
+        _require_unused(output, *[GGUF] * isinstance(request.spec.to, ToGguf))
+        request = for_export(request)
+    elif not (output / runs.RESOLVED_SPEC).exists():
         _require_unused(output, result, runs.ADAPTER, runs.CHECKPOINTS, runs.METRICS, runs.SAMPLES, runs.SUMMARY)
     with exclusive(output, "tuneyard train"):
         outcome, warnings = run_in_foreground(request)
@@ -69,9 +85,14 @@ def train(spec_path: Path, output: Path, overrides: tuple[str, ...], as_json: bo
         raise SystemExit(exits.FAILED)
     if outcome.summary is not None and outcome.summary.scores:
         click.echo(describe_scores(outcome.summary), err=as_json)
-    click.echo(f"The {'model' if result == runs.MODEL else 'result'} is in {output / result}", err=as_json)
+    ending: dict[str, object] = {"status": "succeeded", "error": None, "warnings": warnings, "summary": outcome.summary}
+    if isinstance(request.spec, ExportSpec):
+        ending["export"] = report = EXPORT_REPORTS.validate_json((output / result).read_bytes())
+        click.echo(report.describe(output), err=as_json)
+    else:
+        click.echo(f"The {'model' if result == runs.MODEL else 'result'} is in {output / result}", err=as_json)
     if as_json:
-        print_json({"status": "succeeded", "error": None, "warnings": warnings, "summary": outcome.summary})
+        print_json(ending)
 
 
 def _complete_gpu(_context: click.Context, _option: click.Parameter, begun: str) -> list[str]:
@@ -125,11 +146,7 @@ def check(
     check_run(request, gpu, host_memory, examples)
 
 
-@click.command()
-@click.argument("checkpoint", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@_output
-@trust_option
-def export(checkpoint: Path, output: Path, trust_remote_code: bool) -> None:
+def export_checkpoint(checkpoint: Path, output: Path, *, trust_remote_code: bool) -> None:
     """Turn a kept checkpoint into a model that loads."""
     require("worker")
     from tuneyard.core import runs
@@ -139,8 +156,10 @@ def export(checkpoint: Path, output: Path, trust_remote_code: bool) -> None:
 
     _require_unused(output, runs.MODEL, runs.ADAPTER)
     with _importing_trainer():
-        from tuneyard.trainer.export.writing import export_checkpoint
+        from tuneyard.trainer.export import writing
 
     output.mkdir(parents=True, exist_ok=True)
-    export_checkpoint(fetch_model(checkpoint.resolve()), output, Settings().cache, trust_remote_code=trust_remote_code)
+    writing.export_checkpoint(
+        fetch_model(checkpoint.resolve()), output, Settings().cache, trust_remote_code=trust_remote_code
+    )
     click.echo(f"The model is in {output / runs.MODEL}")

@@ -19,6 +19,7 @@ from ..storage.s3_client import S3CredentialsError, S3Error, S3UnreachableError
 from ..store.job_store import JobStore, UnknownJobError
 from ..text import printable
 from . import chat_templates
+from .exportable import export_problems
 from .graders import grader_problems
 from .model_folders import base_of, find_flaw
 from .s3_sources import find_data, find_model
@@ -58,6 +59,7 @@ class Locator:
                 problems.append(Problem(field=field, message=printable(str(error))))
             if len(problems) >= MAX_PROBLEMS:
                 break
+        problems = problems or list(export_problems(spec, inputs, project, self.settings.hub_tokens))
         if problems:
             self.storage.require_present()  # Or a model in it would seem to be missing.
             raise SpecError(*problems)

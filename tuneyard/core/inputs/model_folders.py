@@ -45,7 +45,7 @@ def is_checkpoint(folder: Place) -> bool:
 
 def base_of(folder: Place) -> Base | None:
     """None for a folder that is no checkpoint, or one so damaged that the trainer will not open it."""
-    source = _section(_document(folder, runs.MANIFEST), "recipe", "source") if is_checkpoint(folder) else {}
+    source = section(document(folder, runs.MANIFEST), "recipe", "source") if is_checkpoint(folder) else {}
     name, path = source.get("name"), source.get("folder")
     return Base(name, path) if isinstance(name, str) and isinstance(path, str | None) else None
 
@@ -56,14 +56,14 @@ def find_flaw(folder: Place, *, require_safetensors: bool) -> str | None:
         return next(_flaws(folder, require_safetensors), None)
     except RecursionError:
         return "has a config.json that is nested too deeply to be one; replace it"
-    except _TooLargeError as error:
+    except TooLargeError as error:
         return f"has a {error} of over {_LARGEST_DESCRIPTION >> 20} MiB, which is too large to be one; replace it"
 
 
 def _flaws(folder: Place, require_safetensors: bool) -> Iterator[str]:
     if holds(folder, "adapter_config.json"):
         yield "holds an adapter; merge that into its model, or remove adapter_config.json"
-    config = _document(folder, "config.json")
+    config = document(folder, "config.json")
     for key in ("transformers_weights", "configuration_files"):
         if config.get(key) not in (None, SAFETENSORS[0]):
             yield f"names other files under {key} in its config.json; give those the usual names, and remove the key"
@@ -81,32 +81,32 @@ def _flaws(folder: Place, require_safetensors: bool) -> Iterator[str]:
 def _named_files(folder: Place) -> Iterator[tuple[str, str]]:
     """Each with the file that names it."""
     for name in (SAFETENSORS[1], PICKLED[1]):
-        yield from ((name, str(shard)) for shard in _section(_document(folder, name), "weight_map").values())
+        yield from ((name, str(shard)) for shard in section(document(folder, name), "weight_map").values())
     for name, replaced in (("tokenizer_config.json", _REPLACED), ("special_tokens_map.json", frozenset())):
-        for key, value in _document(folder, name).items():
+        for key, value in document(folder, name).items():
             if key not in replaced and (key in _TOKENIZER_PATHS or key.endswith(("_file", "_files"))):
                 values = value if isinstance(value, list | dict) and key not in ("vocab", "merges") else [value]
                 yield from ((name, each) for each in values if each and isinstance(each, str))
     if is_checkpoint(folder):
-        yield from ((runs.MANIFEST, path) for path in _section(_document(folder, runs.MANIFEST), "files"))
+        yield from ((runs.MANIFEST, path) for path in section(document(folder, runs.MANIFEST), "files"))
 
 
-class _TooLargeError(Exception):
+class TooLargeError(Exception):
     pass
 
 
-def _document(folder: Place, name: str) -> dict[str, Any]:
+def document(folder: Place, name: str) -> dict[str, Any]:
     """Empty if it is missing or broken. Whatever needs the file reports that."""
     content = read_start(folder, name, _LARGEST_DESCRIPTION + 1) or b""
     if len(content) > _LARGEST_DESCRIPTION:
-        raise _TooLargeError(name)
+        raise TooLargeError(name)
     try:
-        return _section(json.loads(content))
+        return section(json.loads(content))
     except (ValueError, RecursionError):
         return {}
 
 
-def _section(document: Any, *keys: str) -> dict[str, Any]:
-    if not isinstance(document, dict):
+def section(value: Any, *keys: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
         return {}
-    return _section(document.get(keys[0]), *keys[1:]) if keys else document
+    return section(value.get(keys[0]), *keys[1:]) if keys else value

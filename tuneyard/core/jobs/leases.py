@@ -107,6 +107,7 @@ class Ticket:
     rate_limited_until: float = 0
     is_refused: bool = False
     sweep: str | None = None
+    tool: str | None = None
 
     @property
     def total_slots(self) -> int:

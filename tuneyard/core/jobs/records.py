@@ -262,6 +262,7 @@ class JobRecord(JobView):
             rate_limited_until=self.rate_limited_until,
             is_refused=self.is_refused,
             sweep=self.sweep,
+            tool=self.spec.tool,
         )
 
 

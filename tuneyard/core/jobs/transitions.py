@@ -106,7 +106,8 @@ def publish(
         # A training attempt looks its data up again; to the user that is part of loading, and resets nothing.
         if lease.stage is Stage.RUN and advanced.phase is Phase.PREPARING:
             job.phase = Phase.LOADING
-        elif lease.stage is not Stage.RUN and job.attempt:  # The steps and the loss stay as training left them.
+        elif lease.stage is not Stage.RUN and job.attempt and job.spec.takes_slots:
+            # The steps and the loss stay as training left them.
             job.progress = job.progress.model_copy(update={"phase_fraction": advanced.progress.phase_fraction})
         elif advanced.phase is Phase.LOADING and job.checkpoint_step and not advanced.progress.step:
             job.phase = Phase.LOADING  # The ranks have yet to read the checkpoint.

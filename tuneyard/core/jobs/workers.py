@@ -50,6 +50,7 @@ class WorkerRecord(BaseModel):
     gpus: list[Gpu]
     slots: int = Field(description="One per GPU, or the CPU slots of a machine without any. A rank takes one.")
     preparations: int = Field(default=1, description="How many jobs it prepares at once.")
+    tools: list[str] = Field(default=[], description="The programs that it has for exports, such as `llama.cpp`.")
     host_memory_mib: int | None = Field(default=None, description="Its machine's memory, or its container's limit.")
     seen_at: datetime
     set_aside: SetAside | None = Field(default=None, description="Why it is offered no jobs.")

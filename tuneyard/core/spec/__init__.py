@@ -4,8 +4,9 @@ from .base import BaseSpec, Stage
 from .columns import Columns
 from .compression import BasisSharing, Calibration, Compression, Quantize
 from .data import BLOCK_LENGTH, Data, FromTeacher, HubDataset, Source
+from .destinations import ToGguf, ToHub
 from .job import Spec
-from .kinds import AnySpec, EvaluateSpec
+from .kinds import AnySpec, EvaluateSpec, ExportSpec
 from .methods import (
     CrossEntropyLoss,
     DistillLoss,
@@ -39,6 +40,7 @@ __all__ = [
     "DpoLoss",
     "EarlyStopping",
     "EvaluateSpec",
+    "ExportSpec",
     "FromTeacher",
     "GemLoss",
     "GrpoLoss",
@@ -56,6 +58,8 @@ __all__ = [
     "Source",
     "Spec",
     "Stage",
+    "ToGguf",
+    "ToHub",
     "Training",
     "Weighting",
 ]

@@ -76,6 +76,15 @@ class BaseSpec(Section):
         return stage is Stage.RUN and Stage.EXPORT in self.stages
 
     @property
+    def takes_slots(self) -> bool:
+        return Stage.RUN in self.stages
+
+    @property
+    def tool(self) -> str | None:
+        """The program that its worker must have, for the stages that take no slot."""
+        return None
+
+    @property
     def model_options(self) -> ModelOptions:
         return as_options(self.model)
 

@@ -1,0 +1,1 @@
+"""A model as a GGUF file and a Modelfile, by llama.cpp's own programs."""

@@ -1,0 +1,121 @@
+"""Running llama.cpp's converter and quantizer."""
+
+import importlib.util
+import io
+import logging
+import os
+import re
+import subprocess
+from collections import deque
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuneyard.core import llama_cpp
+from tuneyard.core.errors import ErrorCode, RunError, is_disk_fault, is_disk_full
+from tuneyard.core.launch.watchdog import note_work
+
+from ...runtime.failures import first_line, shortage_behind
+from .pre_tokenizers import name_pre_tokenizer
+from .prompting import Prompting
+
+log = logging.getLogger(__name__)
+
+UNQUANTIZED = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
+VERSION = f"{llama_cpp.NAME} b{llama_cpp.BUILD}"
+
+
+def import_converter(tools: Path) -> Any:
+    """Into this process, which has its libraries loaded already."""
+    os.environ["NO_LOCAL_GGUF"] = "1"
+    spec = importlib.util.spec_from_file_location("convert_hf_to_gguf", tools / llama_cpp.CONVERTER)
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(converter := importlib.util.module_from_spec(spec))
+    return converter
+
+
+def tool_environment() -> dict[str, str]:
+    """llama.cpp would take options from variables too."""
+    return {name: value for name, value in os.environ.items() if name.startswith(("OMP_", "GOMP_", "MKL_"))}
+
+
+def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompting, name: str) -> bool:
+    """`kind` is one of `UNQUANTIZED`. Returns whether the converter knew the tokenizer."""
+    converter, tokenizer, is_known = import_converter(tools), prompting.tokenizer, True
+    settings = converter.ModelBase.load_hparams(staged, False)
+    architecture = converter.get_model_architecture(settings, converter.ModelType.TEXT)
+    family = converter.ModelBase.from_model_architecture(architecture)
+
+    class Conversion(family):  # type: ignore[misc, valid-type]
+        model_arch = family.model_arch
+
+        def get_vocab_base_pre(self, own: Any) -> Any:
+            nonlocal is_known
+            try:
+                return super().get_vocab_base_pre(own)
+            except NotImplementedError:
+                is_known = False
+            if (rule := name_pre_tokenizer(tokenizer)) is None:
+                message = f"The model's tokenizer splits text by a rule that {VERSION} lacks. Serve it in another way."
+                raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
+            log.info("The converter does not know this tokenizer. It splits text by the rule called %s.", rule)
+            return rule
+
+        def set_vocab(self) -> None:
+            """For some families the converter puts in what the published model has, and training may have changed."""
+            super().set_vocab()
+            self.gguf_writer.add_add_bos_token(prompting.adds_start)
+            self.gguf_writer.add_add_eos_token(False)
+            if tokenizer.eos_token_id is not None:
+                self.gguf_writer.add_eos_token_id(tokenizer.eos_token_id)
+            if isinstance(template := tokenizer.chat_template, dict):
+                template = [{"name": key, "template": text} for key, text in template.items()]
+            if template:
+                self.gguf_writer.add_chat_template(template)
+
+    # They would tell of each setting that is replaced above, and of an unknown tokenizer.
+    for logger in ("hf-to-gguf", "gguf"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    try:
+        with torch.inference_mode(), redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
+            Conversion(staged, converter.gguf.LlamaFileType[UNQUANTIZED[kind]], file, model_name=name).write()
+    except Exception as error:  # Each family's code fails in its own way.
+        if isinstance(error, RunError) or is_disk_full(error) or is_disk_fault(error) or shortage_behind(error):
+            raise
+        cause = first_line(error).replace(f"{staged}/", "")
+        message = f"{VERSION} cannot convert this {architecture} ({cause}). Serve it with transformers or vLLM."
+        raise RunError(ErrorCode.MODEL_UNSUPPORTED, message) from error
+    return is_known
+
+
+def quantize(tools: Path, whole: Path, file: Path, kind: str, cores: int, on_progress: Callable[[float], None]) -> None:
+    command = [str(each) for each in (tools / llama_cpp.QUANTIZER, whole, file, kind, cores)]
+    last_lines: deque[str] = deque(maxlen=10)
+    with subprocess.Popen(
+        command, env=tool_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as quantizer:
+        for line in quantizer.stdout or ():
+            note_work()
+            last_lines.append(line.strip())
+            if tensor := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
+                on_progress(int(tensor[1]) / int(tensor[2]))
+            elif "fallback quantization" in line:
+                log.info("The quantizer says: %s", line.partition(": ")[2].strip())
+    if quantizer.returncode:
+        log.error("The quantizer's last words:\n%s", "\n".join(last_lines))
+        raise failure_of_tool("quantize", quantizer.returncode, list(last_lines), ErrorCode.MODEL_UNSUPPORTED)
+
+
+def failure_of_tool(what: str, status: int, lines: list[str], code: ErrorCode) -> RunError:
+    if status == -9:
+        return RunError(ErrorCode.OUT_OF_MEMORY, f"{VERSION} was killed, most likely for want of memory. Add some.")
+    said = next((line for line in lines if "error" in line or "failed" in line), f"status {status}")
+    if "iostream error" in said:  # All that C++ says of a write that failed.
+        return RunError(ErrorCode.DISK_FULL, "The GGUF file could not be written. Free some space on the disk.")
+    return RunError(
+        code, f"{VERSION} cannot {what} the model ({said.strip()[:300]}). Serve it with transformers or vLLM."
+    )
