@@ -1,6 +1,10 @@
 # Three images, as the targets api, worker-cpu and worker-cuda. From the top of a clone:
 #   docker build -f docker/Dockerfile --target api -t tuneyard-api .
 ARG BASE_IMAGE=docker.io/library/python:3.11.16-slim-bookworm
+ARG CONDA_IMAGE=docker.io/mambaorg/micromamba:2.3.3
+
+FROM ${CONDA_IMAGE} AS conda
+
 
 FROM ${BASE_IMAGE} AS base
 # tini passes signals on, and reaps the ranks that a killed process leaves.
@@ -33,6 +37,12 @@ COPY . .
 RUN PIP_CONSTRAINT=constraints.txt pip wheel --no-deps --wheel-dir /wheel .
 
 
+FROM base AS llama-cpp
+COPY --from=conda /bin/micromamba /usr/local/bin/
+COPY tuneyard/core/llama_cpp.py /source/
+RUN python /source/llama_cpp.py /opt/llama.cpp
+
+
 FROM base AS api
 COPY --from=lists /lists/api.txt /source/constraints.txt /opt/lists/
 RUN pip install --requirement /opt/lists/api.txt --constraint /opt/lists/constraints.txt
@@ -53,7 +63,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 ENV TUNEYARD_CACHE=/data/cache \
     TUNEYARD_HEARTBEAT_FILE=/tmp/heartbeat \
+    TUNEYARD_LLAMA_CPP=/opt/llama.cpp \
     HF_HOME=/data/models
+COPY --from=llama-cpp /opt/llama.cpp /opt/llama.cpp
 COPY --from=lists /lists/torch.txt /opt/lists/
 HEALTHCHECK --interval=30s --timeout=20s --start-period=360s CMD ["tuneyard", "probe", "--ready"]
 CMD ["worker"]

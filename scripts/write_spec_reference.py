@@ -33,6 +33,9 @@ _GUIDES = {
     "Checkpointing": "[Checkpoints](outputs.md#checkpoints)",
     "Evaluation": "[Evaluating a model](evaluation.md)",
     "EvaluateSpec": "[Evaluating without training](evaluation.md#evaluating-without-training)",
+    "ExportSpec": "[Exporting](exporting.md)",
+    "ToGguf": "[GGUF](exporting.md#gguf)",
+    "ToHub": "[The hub](exporting.md#the-hub)",
     "Resources": "[GPUs and memory](choosing-settings.md#gpus-and-memory) and [Scheduling](scheduling.md)",
     "Profile": "[Output files](outputs.md)",
 }

@@ -34,6 +34,7 @@ spec:
             - configMapRef: {name: settings}
             - secretRef: {name: tuneyard-secrets}
             - secretRef: {name: tuneyard-s3, optional: true}
+            - secretRef: {name: tuneyard-hub, optional: true}
           env:
             - name: TUNEYARD_REDIS_PASSWORD
               valueFrom:

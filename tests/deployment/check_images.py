@@ -47,11 +47,16 @@ class Buildah:
         # The package indexes are reached as this machine reaches them.
         self("copy", container, CERTIFICATES, "/usr/local/share/host.crt")
         path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-        self("config", "--env", path, "--env", "PIP_CERT=/usr/local/share/host.crt", container)
+        trust = [f"--env={name}=/usr/local/share/host.crt" for name in ("PIP_CERT", "MAMBA_SSL_VERIFY")]
+        self("config", "--env", path, *trust, container)
         self("commit", "--rm", container, "base")
+        container = self("from", "scratch")
+        self("copy", container, shutil.which("micromamba"), "/bin/micromamba")
+        self("commit", "--rm", container, "conda")
 
     def build(self, target, *options):
-        options += ("--build-arg=BASE_IMAGE=localhost/base", "--pull-never", "--isolation=chroot", "--format=docker")
+        options += ("--build-arg=BASE_IMAGE=localhost/base", "--build-arg=CONDA_IMAGE=localhost/conda")
+        options += ("--pull-never", "--isolation=chroot", "--format=docker")
         self(
             "build",
             f"--file={ROOT}/docker/Dockerfile",
@@ -99,6 +104,11 @@ def worker(buildah):
     run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", wheels, f"torch=={version('torch')}")
     buildah.build("worker-cpu", f"--volume={wheels}:/wheels:ro", "--build-arg=TORCH_SOURCE=--find-links=/wheels")
     return buildah.container("tuneyard-worker-cpu")
+
+
+def test_the_worker_image_has_a_llama_cpp_that_runs(worker):
+    assert "is installed" in run(*worker.command("tuneyard", "install-llama-cpp"))
+    run(*worker.command("/opt/llama.cpp/bin/llama-server", "--version"))
 
 
 @pytest.fixture

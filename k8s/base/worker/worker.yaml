@@ -30,6 +30,7 @@ spec:
           envFrom:
             - configMapRef: {name: settings}
             - secretRef: {name: tuneyard-s3, optional: true}
+            - secretRef: {name: tuneyard-hub, optional: true}
             # HF_TOKEN, and the trackers' keys.
             - secretRef: {name: tuneyard-workers, optional: true}
           env:

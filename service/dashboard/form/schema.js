@@ -84,7 +84,7 @@ export function withoutDefaults(schema, spec) {
     const item = Array.isArray(whole) && node?.item();
     const value = item ? whole.map((each) => ({ type: each.type, ...withoutDefaults(item, each) })) : whole;
     if (!choosesVariant && !isSame(value, node?.default ?? null)) short = withValue(short, path, value);
-    if (variant && (node.isNullable || variant.type !== node.default.type)) {
+    if (variant && (node.isNullable || variant.type !== node.default?.type)) {
       short = withValue(short, path, variant.type ? { type: variant.type } : {});
     }
   }

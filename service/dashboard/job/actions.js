@@ -4,11 +4,12 @@ import { loadSchema, rowsOf } from "../form/schema.js";
 import { jobPath, post, request } from "../lib/api.js";
 import { differences } from "../lib/documents.js";
 import { count } from "../lib/format.js";
-import { hasEnded, jobTitle } from "../lib/jobs.js";
+import { hasEnded, jobTitle, trains } from "../lib/jobs.js";
 import { useAction, usePolling } from "../lib/polling.js";
 import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
 import { Dialog } from "../parts/dialog.js";
+import { Export } from "./export.js";
 
 const USUAL_RESOURCES = ["gpus_per_node", "nodes", "pool", "time_limit_minutes"].map((key) => `resources.${key}`);
 
@@ -68,7 +69,8 @@ export function Actions({ job, onChange }) {
       ${hasEnded(job)
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
-      ${job.status === "succeeded" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && trains(job) && html`<button onClick=${ask(Export)}>Export</button>`}
+      ${job.status === "succeeded" && job.spec.kind !== "export" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
     <${Trouble} error=${action.error} />

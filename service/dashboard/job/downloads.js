@@ -6,7 +6,7 @@ import { html } from "../lib/ui.js";
 import { Empty, Loaded, Trouble } from "../parts/basics.js";
 import { useArtifacts } from "./artifacts.js";
 
-const EXPORTS = ["model", "adapter"];
+const EXPORTS = ["model", "adapter", "gguf"];
 
 /** Each checkpoint counts as a folder of its own. */
 const topOf = ({ path }) => path.split("/", path.startsWith("checkpoints/") ? 2 : 1).join("/");

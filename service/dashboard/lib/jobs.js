@@ -22,7 +22,8 @@ export const runSeconds = (job) => job.earlier_running_seconds + job.running_sec
 export const secondsLeft = ({ status, progress }) =>
   status === "running" && progress.step < progress.total_steps ? progress.seconds_left : null;
 
-export function methods({ kind, loss, adapter, compression }) {
+export function methods({ kind, loss, adapter, compression, to }) {
+  if (kind === "export") return `export to ${to.quantization ?? to.type}`;
   if (kind !== "train") return kind;
   const names = [
     compression && (compression.format ?? compression.type.replaceAll("_", " ")),

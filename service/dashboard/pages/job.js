@@ -6,6 +6,7 @@ import { Attempts } from "../job/attempts.js";
 import { Compression } from "../job/compression.js";
 import { Data } from "../job/data.js";
 import { Downloads } from "../job/downloads.js";
+import { ExportResult } from "../job/export.js";
 import { Log } from "../job/log.js";
 import { Samples } from "../job/samples.js";
 import { Spec } from "../job/spec.js";
@@ -66,6 +67,7 @@ function Standing({ job, report }) {
     ${job.reduced_resources &&
     html`<${Notice}>It ran out of memory, and now has <a href="${jobLink(job.id)}/spec">other resources</a>.<//>`}
     ${summary?.stopped_early && html`<${Notice}>It stopped early, as its held-out results no longer improved.<//>`}
+    ${job.spec.kind === "export" && job.status === "succeeded" && html`<${ExportResult} job=${job} />`}
     ${summary && html`<${Scores} job=${job} report=${report} />`}
     ${job.attempt > 0 || job.phase === "preparing"
       ? html`<div class="card standing"><${Progress} job=${job} /><${Figures} values=${figures} /></div>`

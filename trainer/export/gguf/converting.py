@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tuneyard.core import llama_cpp
 from tuneyard.core.errors import ErrorCode, RunError, is_disk_fault, is_disk_full
 from tuneyard.core.launch.watchdog import note_work
+from tuneyard.core.runs import RunRequest
 
 from ...runtime.failures import first_line, shortage_behind
 from .pre_tokenizers import name_pre_tokenizer
@@ -25,7 +26,14 @@ from .prompting import Prompting
 log = logging.getLogger(__name__)
 
 UNQUANTIZED = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
+_SMALLEST_BLOCK = 32
 VERSION = f"{llama_cpp.NAME} b{llama_cpp.BUILD}"
+
+
+class Converted(NamedTuple):
+    knows_tokenizer: bool
+    # The matrices whose rows are no whole number of any format's blocks.
+    ragged: list[str]
 
 
 def import_converter(tools: Path) -> Any:
@@ -43,8 +51,8 @@ def tool_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith(("OMP_", "GOMP_", "MKL_"))}
 
 
-def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompting, name: str) -> bool:
-    """`kind` is one of `UNQUANTIZED`. Returns whether the converter knew the tokenizer."""
+def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompting, name: str) -> Converted:
+    """`kind` is one of `UNQUANTIZED`."""
     converter, tokenizer, is_known = import_converter(tools), prompting.tokenizer, True
     settings = converter.ModelBase.load_hparams(staged, False)
     architecture = converter.get_model_architecture(settings, converter.ModelType.TEXT)
@@ -82,18 +90,25 @@ def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompti
         logging.getLogger(logger).setLevel(logging.ERROR)
     try:
         with torch.inference_mode(), redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
-            Conversion(staged, converter.gguf.LlamaFileType[UNQUANTIZED[kind]], file, model_name=name).write()
+            conversion = Conversion(staged, converter.gguf.LlamaFileType[UNQUANTIZED[kind]], file, model_name=name)
+            conversion.write()
     except Exception as error:  # Each family's code fails in its own way.
         if isinstance(error, RunError) or is_disk_full(error) or is_disk_fault(error) or shortage_behind(error):
             raise
         cause = first_line(error).replace(f"{staged}/", "")
         message = f"{VERSION} cannot convert this {architecture} ({cause}). Serve it with transformers or vLLM."
         raise RunError(ErrorCode.MODEL_UNSUPPORTED, message) from error
-    return is_known
+    shapes = {name: each.shape for name, each in conversion.gguf_writer.tensors[0].items()}
+    return Converted(is_known, [name for name, shape in shapes.items() if shape[1:] and shape[-1] % _SMALLEST_BLOCK])
 
 
-def quantize(tools: Path, whole: Path, file: Path, kind: str, cores: int, on_progress: Callable[[float], None]) -> None:
-    command = [str(each) for each in (tools / llama_cpp.QUANTIZER, whole, file, kind, cores)]
+def quantize(
+    request: RunRequest, whole: Path, file: Path, kind: str, ragged: list[str], on_progress: Callable[[float], None]
+) -> None:
+    """The quantizer would give up at a `ragged` matrix, so those stay in 16 bits."""
+    kept = [word for name in ragged for word in ("--tensor-type", f"^{re.escape(name)}$=f16")]
+    arguments = (request.llama_cpp / llama_cpp.QUANTIZER, *kept, whole, file, kind, request.cache.cores)
+    command = list(map(str, arguments))
     last_lines: deque[str] = deque(maxlen=10)
     with subprocess.Popen(
         command, env=tool_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"

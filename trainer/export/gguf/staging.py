@@ -37,6 +37,8 @@ def stage(folder: Path, staged: Path, *, trust_remote_code: bool) -> None:
     if not trust_remote_code:  # For some families the converter would run a tokenizer's code unasked.
         for name in ("config.json", "tokenizer_config.json"):
             edit_json(staged / name, lambda settings: settings.pop("auto_map", None))
+    if "n_positions" in config:  # The converter reads GPT-2's context under a name that transformers has dropped.
+        edit_json(staged / "config.json", lambda settings: settings.update(n_ctx=config["n_positions"]))
     if is_compressed:
         stored = _Stored(folder)
         bits = packed_bits(quantization)

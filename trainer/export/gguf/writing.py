@@ -19,11 +19,13 @@ from tuneyard.core.export_report import GGUF, GgufReport
 from tuneyard.core.files import hidden_twin, publish_folder, remove_folder, require_space
 from tuneyard.core.hardware import host_memory_mib
 from tuneyard.core.inputs.cache_folders import work_folder
+from tuneyard.core.launch.metering import Activity
 from tuneyard.core.runs import Phase, RunRequest, WarningCode
 from tuneyard.core.spec import ToGguf
 
 from ...modeling.config import context_length, load_config
 from ...modeling.loading import build_skeleton
+from ...runtime.limits import limiter
 from ...runtime.reporting import Reporter
 from ..base_files import copy_terms
 from ..writing import release_memory
@@ -67,37 +69,41 @@ class _Export:
         self._warn = partial(reporter.warn, WarningCode.EXPORT)
         self._advance = partial(reporter.advance, Phase.EXPORTING)
         self._options = options = request.spec.model_options
-        config = load_config(folder, options, may_be_quantized=True)
+        with limiter.doing(Activity.MODEL):
+            config = load_config(folder, options, may_be_quantized=True)
+            self._parameters = build_skeleton(config, options).num_parameters()
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
         self._dtype = config.dtype or torch.float32
         self._context = context_length(config) or 1 << 20
-        self._parameters = build_skeleton(config, options).num_parameters()
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-        self._prompting = Prompting.of(tokenizer, to.system)
+        self._name = re.sub(r"[^A-Za-z0-9_.]+", "-", request.spec.name or "")[:60].strip("-.") or "model"
+        self._file_name = f"{self._name}-{to.quantization}.gguf"
+        with limiter.doing(Activity.TEMPLATE):  # It is a user's program. Only chats that pass here are rendered later.
+            self._prompting = Prompting.of(tokenizer, to.system)
+            self._modelfile, self._is_modelfile_exact = write_modelfile(self._prompting, self._file_name)
+            self._question_tokens = len(tokenizer.encode(checking.question_text(self._prompting), verbose=False))
 
     def write(self, work: Path, output: Path) -> GgufReport:
         request, kind = self._request, self._to.quantization
         # A quantized file is made from one that rounds nothing.
         whole_kind = kind if kind in UNQUANTIZED else _STORED_AS.get(self._dtype, "F32")
-        name = re.sub(r"[^A-Za-z0-9_.]+", "-", request.spec.name or "")[:60].strip("-.") or "model"
-        file = output / f"{name}-{kind}.gguf"
+        file = output / self._file_name
         whole = file if kind == whole_kind else work / "whole.gguf"
         require_space(whole.parent, self._parameters * (4 if whole_kind == "F32" else 2), "The conversion")
 
         log.info("Converting %s to %s with %s.", self._options.name, whole_kind, VERSION)
         self._advance(phase_fraction=0)
         stage(self._folder, work / "model", trust_remote_code=self._options.trust_remote_code)
-        is_known = convert(request.llama_cpp, work / "model", whole, whole_kind, self._prompting, name)
+        converted = convert(request.llama_cpp, work / "model", whole, whole_kind, self._prompting, self._name)
         remove_folder(work / "model")
         if whole != file:
             log.info("Quantizing to %s.", kind)
-            cores, advance = request.cache.cores, self._advance
-            quantize(request.llama_cpp, whole, file, kind, cores, lambda done: advance(phase_fraction=0.3 + done / 2))
+            advance = self._advance
+            quantize(request, whole, file, kind, converted.ragged, lambda done: advance(phase_fraction=0.3 + done / 2))
         self._advance(phase_fraction=0.8)
-        answer, drift = self._check(file, whole, knows_tokenizer=is_known)
+        answer, drift = self._check(file, whole, knows_tokenizer=converted.knows_tokenizer)
 
-        modelfile, is_exact = write_modelfile(self._prompting, file.name)
-        (output / MODELFILE).write_text(modelfile, "utf-8")
-        if not is_exact:
+        (output / MODELFILE).write_text(self._modelfile, "utf-8")
+        if not self._is_modelfile_exact:
             self._warn(
                 f"The {MODELFILE} writes some chats in another way than the model's chat template, which does more "
                 "than put markers between messages. Check its TEMPLATE, or use llama.cpp, which runs the original."
@@ -118,8 +124,7 @@ class _Export:
 
     def _check(self, file: Path, whole: Path, *, knows_tokenizer: bool) -> tuple[str, float | None]:
         prompting, expected = self._prompting, self._expect()
-        prompt = prompting.tokenizer.encode(checking.question_text(prompting), verbose=False)
-        context = min(self._context, 2 * len(prompt) + checking.ANSWER_TOKENS + checking.COMPARED_TOKENS)
+        context = min(self._context, 2 * self._question_tokens + checking.ANSWER_TOKENS + checking.COMPARED_TOKENS)
         serve = partial(serving, context=context, request=self._request, scratch=self._scratch)
         with serve(file) as server:
             tokenizing_fault = checking.tokenizing_fault(server, prompting)

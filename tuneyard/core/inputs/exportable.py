@@ -19,7 +19,7 @@ ON_THE_HUB_ALREADY = "is on the hub already; name a job or a folder"
 
 @cache
 def gguf_architectures() -> frozenset[str]:
-    """The converter's own list, less what is no language model. A test compares the two."""
+    """The converter's own list, less its encoders and the like. A test compares the two."""
     return frozenset(files(__package__).joinpath("gguf_architectures.txt").read_text().split())
 
 
