@@ -233,3 +233,9 @@ def test_no_slot_is_given_twice_and_each_job_gets_all_it_needs_or_a_reason(shape
     for job_id, on in everything.items():
         assert [len(slots) for slots in on.values()] == [by_id[job_id].slots] * by_id[job_id].nodes
     assert all(each.victim.priority < each.in_favour_of.priority for each in second.preemptions)
+
+
+def test_an_export_goes_to_a_worker_that_has_its_tool_and_holds_up_no_other_job():
+    tickets = [ticket(1, slots=0, tool="llama.cpp"), ticket(2, slots=0)]
+    assert placed(tickets, [worker("a"), worker("b", tools=["llama.cpp"])]) == {"j1": {"b": []}, "j2": {"a": []}}
+    assert (placed(tickets, {"a": 1}), reasons(tickets, {"a": 1})) == ({"j2": {"a": []}}, {"j1": "no_worker"})

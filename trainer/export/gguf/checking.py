@@ -51,21 +51,11 @@ def expect(folder: Path, options: ModelOptions, dtype: torch.dtype, prompting: P
 
 def drift(server: Server, expected: Expected) -> float:
     """The mean distance of the likeliest tokens' log-probabilities from transformers', weighted by probability."""
-    # The server reports nothing of a token that is only part of a character, so it is made to choose a letter.
-    choice = [[server.tokenize("a")[-1], 1000]]
     distances = []
     for length, wanted in expected.log_probabilities.items():
-        reply = server.call(
-            "/completion",
-            prompt=expected.ids[:length],
-            n_predict=1,
-            n_probs=_LIKELIEST,
-            temperature=0,
-            logit_bias=choice,
-        )
-        likeliest = reply["completion_probabilities"][0]["top_logprobs"]
-        found = torch.tensor([math.nan if each["logprob"] is None else each["logprob"] for each in likeliest])
-        gaps = (found.clamp(min=-50) - wanted[[each["id"] for each in likeliest]]).abs()
+        likeliest = server.predict(expected.ids[:length], _LIKELIEST)
+        found = torch.tensor(list(likeliest.values()))
+        gaps = (found.clamp(min=-50) - wanted[list(likeliest)]).abs()
         distances.append((found.softmax(0) * gaps).sum())
     return float(torch.stack(distances).mean().nan_to_num(math.inf))
 
@@ -103,4 +93,8 @@ def ask(server: Server, prompting: Prompting, most_tokens: int) -> tuple[str, st
     if (room := min(ANSWER_TOKENS, most_tokens - len(ids))) < 1:
         message = f"A question takes {len(ids)} tokens, which fill the model's context. Shorten the system message."
         raise RunError(ErrorCode.EXPORT_CHECK_FAILED, message)
-    return server.call("/completion", prompt=ids, n_predict=room, temperature=0, stop=prompting.stops)["content"], fault
+    tokenizer, answer = prompting.tokenizer, list[int]()
+    stops = tokenizer.convert_tokens_to_ids(prompting.stops)
+    while len(answer) < room and (token := next(iter(server.predict(ids + answer, 1)))) not in stops:
+        answer.append(token)
+    return tokenizer.decode(answer), fault

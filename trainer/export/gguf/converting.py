@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 UNQUANTIZED = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
 _SMALLEST_BLOCK = 32
+# llama.cpp wants a merge, and a tokenizer of single bytes has none. These characters stand for no byte.
+_IDLE_MERGE = "\ufdd0 \ufdd0"
 VERSION = f"{llama_cpp.NAME} b{llama_cpp.BUILD}"
 
 
@@ -76,6 +78,9 @@ def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompti
         def set_vocab(self) -> None:
             """For some families the converter puts in what the published model has, and training may have changed."""
             super().set_vocab()
+            written = self.gguf_writer.kv_data[0]
+            if "tokenizer.ggml.merges" not in written and written["tokenizer.ggml.model"].value == "gpt2":
+                self.gguf_writer.add_token_merges([_IDLE_MERGE])
             self.gguf_writer.add_add_bos_token(prompting.adds_start)
             self.gguf_writer.add_add_eos_token(False)
             if tokenizer.eos_token_id is not None:

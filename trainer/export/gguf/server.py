@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,20 @@ class Server:
 
     def tokenize(self, text: str, *, add_start: bool = False) -> list[int]:
         return list(self.call("/tokenize", content=text, add_special=add_start, parse_special=True)["tokens"])
+
+    def predict(self, ids: list[int], count: int) -> dict[int, float]:
+        """The log-probabilities of the likeliest next tokens, in order."""
+        # The server fails on a token that is only part of a character, so it is made to choose a letter.
+        choice = {"logit_bias": [[self._letter, 1000]], "temperature": 0}
+        (step,) = self.call("/completion", prompt=ids, n_predict=1, n_probs=count, **choice)["completion_probabilities"]
+        if any(each["logprob"] is None for each in step["top_logprobs"]):
+            message = f"In {VERSION} the model's predictions are not numbers. Try the quantization BF16 or F32."
+            raise RunError(ErrorCode.EXPORT_CHECK_FAILED, message)
+        return {each["id"]: each["logprob"] for each in step["top_logprobs"]}
+
+    @cached_property
+    def _letter(self) -> int:
+        return self.tokenize("a")[-1]
 
     def is_ready(self) -> bool:
         with suppress(httpx.TransportError):

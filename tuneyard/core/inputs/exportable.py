@@ -53,7 +53,9 @@ def _obstacles(folder: Place, to: ToGguf) -> Iterator[str]:
     architecture = architecture_of(config)
     # A checkpoint's configuration need not name its class, which its export will.
     if architecture not in gguf_architectures() and (architecture or not is_checkpoint(folder)):
-        what = f"is a {architecture[:80]}" if architecture else "names no architecture in its config.json"
+        what = (
+            f"has the architecture {architecture[:80]}" if architecture else "names no architecture in its config.json"
+        )
         yield f"{what}, which {llama_cpp.NAME} b{llama_cpp.BUILD} cannot convert; serve it with transformers or vLLM"
     for quantized in filter(
         None, (each.get("quantization_config") for each in (config, section(config, "text_config")))
