@@ -110,6 +110,8 @@ def _failure_of(error: Exception, repo: str) -> RunError | None:
             raise outage from error
         return outage if isinstance(outage, RunError) else None
     status, said = response.status_code, response.headers.get("X-Error-Message", "")
+    if status in (408, 429) or status >= 500:
+        return RunError(ErrorCode.HUB_UNREACHABLE, f"The hub's storage takes no files for {repo} (HTTP {status}).")
     if status in (409, 412):
         return RunError(ErrorCode.HUB_UNREACHABLE, f"Someone else changed {repo} during the upload.")
     if isinstance(error, ValueError) and MODEL_CARD in str(error):

@@ -11,7 +11,6 @@ from tests.support.writable_hub import Repo, WritableHub
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import ToHub
 from tuneyard.trainer.export.hub_upload import upload
-from tuneyard.trainer.runtime.hub import retries
 
 TOKEN = "hf_of_the_team"
 
@@ -21,7 +20,7 @@ def hub(monkeypatch, tmp_path):
     with WritableHub({TOKEN: "team"}) as hub:
         use_hub(monkeypatch, hub.url, tmp_path / "cache")
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(retries, "_PAUSES", (0,))
+        monkeypatch.setattr("time.sleep", lambda _: None)
         yield hub
 
 

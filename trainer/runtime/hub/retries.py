@@ -51,6 +51,8 @@ def short_retries() -> Iterator[None]:
 def _send(send: Callable[..., Any], request: Any, **options: Any) -> Any:
     timeouts = request.extensions["timeout"]
     request.extensions["timeout"] = {phase: max(limit or 0, _TIMEOUT_SECONDS) for phase, limit in timeouts.items()}
+    if request.method == "PUT":  # Its body is a file, which only the hub's client can send again, as it does.
+        return send(request, **options)
     # An answer can be a failure and can set the pause. Saying that to tenacity takes 10 lines more than this loop.
     deadline, pauses = time.monotonic() + _RETRY_SECONDS, iter(_PAUSES)
     while True:
