@@ -71,6 +71,8 @@ export function Actions({ job, onChange }) {
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
       ${job.status === "succeeded" && trains(job) && html`<button onClick=${ask(Export)}>Export</button>`}
       ${job.status === "succeeded" && job.spec.kind !== "export" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && trains(job) && !job.spec.compression &&
+      html`<a class="button" href="#/new?from=${job.id}&kind=next">Tune on preferences or rewards</a>`}
       <a class="button" href="#/new?from=${job.id}">Run again with changes</a>
     </div>
     <${Trouble} error=${action.error} />
