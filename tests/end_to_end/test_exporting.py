@@ -136,7 +136,7 @@ def test_a_checkpoint_exports_on_ones_own_machine_with_its_runs_system_message(s
     (tmp_path / "spec.json").write_text(json.dumps({"kind": "export", "model": str(checkpoint), "to": GGUF}))
     words = ["train", tmp_path / "spec.json", "--output", tmp_path / "out"]
     with Command(words, tmp_path, FORKED, cache=tmp_path / "cache") as command:
-        assert command.process.wait() == 0, command.output
+        assert command.wait() == 0, command.output
     assert json.loads((tmp_path / "out/export.json").read_text())["system"] == "<b>Be brief.</b>"
     assert "would be overwritten" in cli(scene, *words).output
 

@@ -38,7 +38,7 @@ class WritableHub(LoopbackServer):
         super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
-        self.environment["NO_PROXY"] = "127.0.0.1"
+        self.environment |= {"NO_PROXY": "127.0.0.1", "PLANTED_HUB": self.url}
         self.owners, self.repos, self.blobs = owners, {}, {}
         self.tokens_seen = set()
         self.fault = None  # Given the path of a request that has been served, it may return another status to send.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors, is_offline_mode
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.export_report import HubReport
@@ -34,6 +34,10 @@ _LOADED = (
 
 
 def upload(folder: Path, to: ToHub, token: str, reporter: Reporter) -> HubReport:
+    if is_offline_mode():
+        raise RunError(
+            ErrorCode.UPLOAD_REFUSED, "HF_HUB_OFFLINE is set where the upload runs. Unset it, and try again."
+        )
     api, files = HfApi(token=token), model_files(folder)
     with _writing_to(to.repo, token):
         api.create_repo(to.repo, private=to.private, exist_ok=True)

@@ -12,6 +12,7 @@ from tuneyard.core.spec import ExportSpec, ToGguf
 
 from ..runtime.libraries import importing
 from ..runtime.reporting import Reporter
+from ..runtime.stopping import unwinding_on_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ def run(request: RunRequest, scratch: Path, reporter: Reporter) -> Finished:
     reporter.advance(Phase.EXPORTING)
     report: ExportReport
     if isinstance(to, ToGguf):
-        report = export_gguf(folder, to, request, scratch, reporter)
+        with unwinding_on_sigterm():
+            report = export_gguf(folder, to, request, scratch, reporter)
     else:
         assert request.hub_token is not None  # Without one, the hub's client would take the worker's own.
         report = upload(folder, to, request.hub_token, reporter)

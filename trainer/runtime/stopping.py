@@ -1,12 +1,26 @@
 """Stopping on SIGTERM. Outside the training loop there is nothing to save, and the signal just ends the process."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tuneyard.core.launch.watchdog import note_work
 
 
 class StopRequested(Exception):  # noqa: N818 - a stop is not an error
     """Raised on all ranks at the same point."""
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """For a lone process with large files to remove. As after Ctrl-C, no `except Exception` keeps it going."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise StopRequested from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 class StopSignal:

@@ -115,3 +115,7 @@ if {"tuneyard.trainer", "tuneyard.trainer.process.fork_server"}.intersection(sys
     _plant_in_each_rank()
     if "PLANTED_IMPORT" in os.environ:
         _plant_in_imports(os.environ["PLANTED_IMPORT"])
+
+# A forked process has the hub's client already, which read its variables on import.
+if "PLANTED_HUB" in os.environ and (_hub := sys.modules.get("huggingface_hub.constants")):
+    _hub.ENDPOINT, _hub.HF_HUB_OFFLINE, _hub.HF_HUB_DISABLE_XET = os.environ["PLANTED_HUB"], False, True

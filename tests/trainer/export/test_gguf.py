@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import signal
 from functools import partial
 
 import gguf
@@ -140,6 +141,17 @@ def test_a_conversion_that_changes_the_model_is_not_published(models, out):
     assert [path.name for path in out.iterdir()] == [runs.LOG]
 
 
+def _stop_after_converting():
+    from tuneyard.trainer.export.gguf import writing
+
+    writing.quantize = lambda *_: signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_stopped_export_leaves_no_files(models, out):
+    assert isinstance(export(models("llama"), out, before=_stop_after_converting).outcome, runs.Stopped)
+    assert [path.name for path in (*out.iterdir(), *(out.parent / "cache/work").iterdir())] == [runs.LOG]
+
+
 def test_a_quantization_that_changes_the_model_is_a_warning(models, out):
     model = models("llama", initializer_range=0.3, hidden_size=256, intermediate_size=256)
     run = export(model, out, quantization="Q2_K")
@@ -147,7 +159,7 @@ def test_a_quantization_that_changes_the_model_is_a_warning(models, out):
     assert any("Choose more bits" in each.message for each in run.warnings)
 
 
-@pytest.mark.parametrize("rule", ["dbrx", *map(full, _RULES.keys() - {"dbrx"})])
+@pytest.mark.parametrize("rule", ["dbrx", *map(full, sorted(_RULES.keys() - {"dbrx"}))])
 def test_a_tokenizer_that_the_converter_does_not_know_splits_text_alike(tmp_path, out, rule):
     assert [name_pre_tokenizer(trained_bpe(*patterns)) for patterns in _RULES.values()] == list(_RULES)
     report = report_of(export(saved_with(trained_bpe(*_RULES[rule]), tmp_path / "model"), out, quantization="F16"))
