@@ -81,7 +81,7 @@ def _tokens_by_project(value: Any) -> Any:
     pairs = [re.fullmatch(r"([a-z0-9][a-z0-9_-]*)=([!-~]+)", each) for each in re.findall(r"[^,\s]+", value)]
     if not all(pairs):
         raise ValueError("should be like support=hf_...,research=hf_..., with a project's name before each token")
-    return dict(pair.groups() for pair in pairs if pair)
+    return {pair[1]: pair[2] for pair in pairs if pair}
 
 
 _Folder = Annotated[Path, BeforeValidator(_folder)]

@@ -123,6 +123,16 @@ def test_the_converter_sees_no_code_that_was_not_trusted(models, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "family",
+    ["gpt2", *map(full, ["gpt_neox", "lfm2", "mistral3", "mixtral", "qwen3", "qwen3_moe", "qwen3_vl", "gpt_oss"])],
+)
+def test_other_families_predict_alike(models, out, family):
+    # llama.cpp always normalises the router's weights, as the published models do.
+    model = models(family, norm_topk_prob=True) if family == "qwen3_moe" else models(family)
+    assert report_of(export(model, out, quantization="F32"))["drift"] < 0.02
+
+
 def _stage_with(changes):
     from tuneyard.trainer.export.gguf import writing
     from tuneyard.trainer.export.older_readers import edit_json

@@ -8,9 +8,10 @@ import re
 import subprocess
 from collections import deque
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from tuneyard.core.launch.watchdog import note_work
 from tuneyard.core.runs import RunRequest
 
 from ...runtime.failures import first_line, shortage_behind
+from .older_settings import add_unused_weights, with_older_names
 from .pre_tokenizers import name_pre_tokenizer
 from .prompting import Prompting
 
@@ -32,10 +34,11 @@ _IDLE_MERGE = "\ufdd0 \ufdd0"
 VERSION = f"{llama_cpp.NAME} b{llama_cpp.BUILD}"
 
 
-class Converted(NamedTuple):
-    knows_tokenizer: bool
+@dataclass
+class Converted:
+    knows_tokenizer: bool = True
     # The matrices whose rows are no whole number of any format's blocks.
-    ragged: list[str]
+    ragged: list[str] = field(default_factory=list)
 
 
 def import_converter(tools: Path) -> Any:
@@ -55,47 +58,18 @@ def tool_environment() -> dict[str, str]:
 
 def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompting, name: str) -> Converted:
     """`kind` is one of `UNQUANTIZED`."""
-    converter, tokenizer, is_known = import_converter(tools), prompting.tokenizer, True
+    converter, converted = import_converter(tools), Converted()
+    _adapt(converter, prompting, converted)
     settings = converter.ModelBase.load_hparams(staged, False)
     architecture = converter.get_model_architecture(settings, converter.ModelType.TEXT)
     family = converter.ModelBase.from_model_architecture(architecture)
-
-    class Conversion(family):  # type: ignore[misc, valid-type]
-        model_arch = family.model_arch
-
-        def get_vocab_base_pre(self, own: Any) -> Any:
-            nonlocal is_known
-            try:
-                return super().get_vocab_base_pre(own)
-            except NotImplementedError:
-                is_known = False
-            if (rule := name_pre_tokenizer(tokenizer)) is None:
-                message = f"The model's tokenizer splits text by a rule that {VERSION} lacks. Serve it in another way."
-                raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
-            log.info("The converter does not know this tokenizer. It splits text by the rule called %s.", rule)
-            return rule
-
-        def set_vocab(self) -> None:
-            """For some families the converter puts in what the published model has, and training may have changed."""
-            super().set_vocab()
-            written = self.gguf_writer.kv_data[0]
-            if "tokenizer.ggml.merges" not in written and written["tokenizer.ggml.model"].value == "gpt2":
-                self.gguf_writer.add_token_merges([_IDLE_MERGE])
-            self.gguf_writer.add_add_bos_token(prompting.adds_start)
-            self.gguf_writer.add_add_eos_token(False)
-            if tokenizer.eos_token_id is not None:
-                self.gguf_writer.add_eos_token_id(tokenizer.eos_token_id)
-            if isinstance(template := tokenizer.chat_template, dict):
-                template = [{"name": key, "template": text} for key, text in template.items()]
-            if template:
-                self.gguf_writer.add_chat_template(template)
-
-    # They would tell of each setting that is replaced above, and of an unknown tokenizer.
+    # They would tell of each setting that is replaced, and of an unknown tokenizer.
     for logger in ("hf-to-gguf", "gguf"):
         logging.getLogger(logger).setLevel(logging.ERROR)
     try:
         with torch.inference_mode(), redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
-            conversion = Conversion(staged, converter.gguf.LlamaFileType[UNQUANTIZED[kind]], file, model_name=name)
+            conversion = family(staged, converter.gguf.LlamaFileType[UNQUANTIZED[kind]], file, model_name=name)
+            add_unused_weights(conversion.model_tensors, conversion.hparams)
             conversion.write()
     except Exception as error:  # Each family's code fails in its own way.
         if isinstance(error, RunError) or is_disk_full(error) or is_disk_fault(error) or shortage_behind(error):
@@ -103,8 +77,47 @@ def convert(tools: Path, staged: Path, file: Path, kind: str, prompting: Prompti
         cause = first_line(error).replace(f"{staged}/", "")
         message = f"{VERSION} cannot convert this {architecture} ({cause}). Serve it with transformers or vLLM."
         raise RunError(ErrorCode.MODEL_UNSUPPORTED, message) from error
-    shapes = {name: each.shape for name, each in conversion.gguf_writer.tensors[0].items()}
-    return Converted(is_known, [name for name, shape in shapes.items() if shape[1:] and shape[-1] % _SMALLEST_BLOCK])
+    return converted
+
+
+def _adapt(converter: Any, prompting: Prompting, converted: Converted) -> None:
+    """Its base classes are changed, since some families hand their work to another's class."""
+    base, text = converter.ModelBase, converter.TextModel
+    load_settings, name_rule, describe = base.load_hparams, text.get_vocab_base_pre, text.prepare_metadata
+
+    def get_vocab_base_pre(self: Any, tokenizer: Any) -> Any:
+        with suppress(NotImplementedError):
+            return name_rule(self, tokenizer)
+        if (rule := name_pre_tokenizer(prompting.tokenizer)) is None:
+            message = f"The model's tokenizer splits text by a rule that {VERSION} lacks. Serve it in another way."
+            raise RunError(ErrorCode.MODEL_UNSUPPORTED, message)
+        log.info("The converter does not know this tokenizer. It splits text by the rule called %s.", rule)
+        converted.knows_tokenizer = False
+        return rule
+
+    def prepare_metadata(self: Any, vocab_only: bool) -> None:
+        describe(self, vocab_only)
+        _describe_prompting(self.gguf_writer, prompting)
+        shapes = {name: each.shape for name, each in self.gguf_writer.tensors[0].items()}
+        converted.ragged = [name for name, shape in shapes.items() if shape[1:] and shape[-1] % _SMALLEST_BLOCK]
+
+    base.load_hparams = staticmethod(lambda *given, **named: with_older_names(load_settings(*given, **named)))
+    text.get_vocab_base_pre, text.prepare_metadata = get_vocab_base_pre, prepare_metadata
+
+
+def _describe_prompting(writer: Any, prompting: Prompting) -> None:
+    """For some families the converter puts in what the published model has, and training may have changed."""
+    tokenizer, written = prompting.tokenizer, writer.kv_data[0]
+    if "tokenizer.ggml.merges" not in written and written["tokenizer.ggml.model"].value == "gpt2":
+        writer.add_token_merges([_IDLE_MERGE])
+    writer.add_add_bos_token(prompting.adds_start)
+    writer.add_add_eos_token(False)
+    if tokenizer.eos_token_id is not None:
+        writer.add_eos_token_id(tokenizer.eos_token_id)
+    if isinstance(template := tokenizer.chat_template, dict):
+        template = [{"name": key, "template": text} for key, text in template.items()]
+    if template:
+        writer.add_chat_template(template)
 
 
 def quantize(

@@ -37,8 +37,6 @@ def stage(folder: Path, staged: Path, *, trust_remote_code: bool) -> None:
     if not trust_remote_code:  # For some families the converter would run a tokenizer's code unasked.
         for name in ("config.json", "tokenizer_config.json"):
             edit_json(staged / name, lambda settings: settings.pop("auto_map", None))
-    if "n_positions" in config:  # The converter reads GPT-2's context under a name that transformers has dropped.
-        edit_json(staged / "config.json", lambda settings: settings.update(n_ctx=config["n_positions"]))
     if is_compressed:
         stored = _Stored(folder)
         bits = packed_bits(quantization)
@@ -54,7 +52,7 @@ class _Stored:
         names = [single.name] if single.exists() else sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         self.files: dict[str, Any] = {}
         for name in names:
-            file = safe_open(folder / name, "pt")
+            file: Any = safe_open(folder / name, "pt")
             self.files |= dict.fromkeys(file.keys(), file)
 
     def __getitem__(self, name: str) -> torch.Tensor:

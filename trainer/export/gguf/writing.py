@@ -38,7 +38,8 @@ from .staging import stage
 
 log = logging.getLogger(__name__)
 
-# In nats. Rounding alone stays under 0.1, also in bf16.
+# In nats.
+_MOST_DRIFT_OF_ROUNDING = 0.1
 _MOST_DRIFT_OF_CONVERSION = 0.25
 _MOST_DRIFT_OF_QUANTIZATION = 0.5
 _STORED_AS = {torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -132,7 +133,7 @@ class _Export:
                 raise RunError(ErrorCode.EXPORT_CHECK_FAILED, f"{tokenizing_fault} Serve it with transformers or vLLM.")
             drift = checking.drift(server, expected) if expected else None
             answer, template_fault = checking.ask(server, prompting, context - 1)
-        if expected and drift is not None and drift > _MOST_DRIFT_OF_CONVERSION:
+        if expected and drift is not None and drift > _MOST_DRIFT_OF_ROUNDING:
             self._explain(drift, expected, None if whole == file else partial(serve, whole))
         for fault in filter(None, (tokenizing_fault, template_fault)):
             self._warn(fault)
@@ -170,6 +171,11 @@ class _Export:
                 ErrorCode.EXPORT_CHECK_FAILED,
                 f"In {VERSION} this is another model: even unquantized, its log-probabilities are {of_conversion:.2f} "
                 "from those of transformers. Serve it with transformers or vLLM.",
+            )
+        if of_conversion > _MOST_DRIFT_OF_ROUNDING:
+            self._warn(
+                f"Even unquantized, the model's log-probabilities in {VERSION} are {of_conversion:.2f} from those of "
+                "transformers. It may pass over one of the model's settings, so check the answers."
             )
         if drift > _MOST_DRIFT_OF_QUANTIZATION:
             self._warn(

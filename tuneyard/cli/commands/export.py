@@ -59,7 +59,7 @@ def export(
 def _destination(
     named: str | None, quantization: str | None, system: str | None, repo: str | None, public: bool
 ) -> dict[str, Any] | None:
-    keys = {
+    keys: dict[str, dict[str, object]] = {
         "gguf": {"quantization": quantization, "system": system},
         "hub": {"repo": repo, "private": False if public else None},
     }

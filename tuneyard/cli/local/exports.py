@@ -27,7 +27,9 @@ def for_export(request: RunRequest) -> RunRequest:
         return request.model_copy(update={"hub_token": token})
     if not llama_cpp.is_installed(tools):
         raise click.ClickException(f"An export to GGUF needs {llama_cpp.NAME}. Run {llama_cpp.HOW_TO_INSTALL}.")
-    return request.model_copy(update={"llama_cpp": tools, "spec": spec.with_system(folder and _trained_system(folder))})
+    return request.model_copy(
+        update={"llama_cpp": tools, "spec": spec.with_system(_trained_system(folder) if folder else None)}
+    )
 
 
 def _trained_system(folder: Path) -> str | None:
