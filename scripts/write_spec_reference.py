@@ -34,6 +34,9 @@ _GUIDES = {
     "Evaluation": "[Evaluating a model](evaluation.md)",
     "EvaluateSpec": "[Evaluating without training](evaluation.md#evaluating-without-training)",
     "ServeSpec": "[Chatting with a model](chat.md#servers)",
+    "ExportSpec": "[Exporting](exporting.md)",
+    "ToGguf": "[GGUF](exporting.md#gguf)",
+    "ToHub": "[The hub](exporting.md#the-hub)",
     "Resources": "[GPUs and memory](choosing-settings.md#gpus-and-memory) and [Scheduling](scheduling.md)",
     "Profile": "[Output files](outputs.md)",
 }

@@ -7,6 +7,7 @@ with Client() as client:
         client.download(job.id, "out")
 """
 
+from tuneyard.core.export_report import GgufReport, HubReport
 from tuneyard.core.jobs.aliases import Alias
 from tuneyard.core.jobs.lineage import Children, Lineage, Relative
 from tuneyard.core.jobs.projects import ApiKey, NewApiKey, Project
@@ -27,6 +28,8 @@ __all__ = [
     "ClientError",
     "ConflictError",
     "Event",
+    "GgufReport",
+    "HubReport",
     "InvalidRequestError",
     "Job",
     "Lineage",

@@ -10,6 +10,7 @@ import { html, useState } from "../lib/ui.js";
 import { Trouble } from "../parts/basics.js";
 import { DeleteDialog } from "../parts/deletion.js";
 import { Dialog } from "../parts/dialog.js";
+import { Export } from "./export.js";
 import { Edit, Rerun, SetAlias } from "./lineage.js";
 
 const USUAL_RESOURCES = ["gpus_per_node", "nodes", "pool", "time_limit_minutes"].map((key) => `resources.${key}`);
@@ -73,7 +74,8 @@ export function Actions({ job, onChange }) {
       ${hasEnded(job)
         ? html`<button onClick=${ask(Delete)}>Delete</button>`
         : html`<button disabled=${job.cancel_requested} onClick=${ask(Cancel)}>Cancel</button>`}
-      ${job.status === "succeeded" && !serves && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
+      ${job.status === "succeeded" && trains(job) && html`<button onClick=${ask(Export)}>Export</button>`}
+      ${job.status === "succeeded" && !serves && job.spec.kind !== "export" && html`<a class="button" href="#/new?from=${job.id}&kind=evaluate">Evaluate on other data</a>`}
       ${job.status === "succeeded" && trains(job) && !job.spec.compression &&
       html`<a class="button" href="#/new?from=${job.id}&kind=next">Tune on preferences or rewards</a>`}
       ${hasEnded(job) && !serves && html`<button onClick=${ask(Rerun)}>Rerun</button>`}

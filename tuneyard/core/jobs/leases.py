@@ -113,6 +113,7 @@ class Ticket:
     is_server: bool = False
     # Whether that server gives its slot up to another.
     has_had_turn: bool = False
+    tool: str | None = None
 
     @property
     def total_slots(self) -> int:

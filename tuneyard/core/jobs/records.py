@@ -286,6 +286,7 @@ class JobRecord(JobView):
             sweep=self.sweep,
             is_server=is_server,
             has_had_turn=is_server and self.has_had_turn,
+            tool=self.spec.tool,
         )
 
 
