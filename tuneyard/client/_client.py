@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from tuneyard.core.credentials import API_KEY_PREFIX
 from tuneyard.core.export_report import EXPORT_REPORT, GgufReport, HubReport
-from tuneyard.core.jobs.aliases import Alias
+from tuneyard.core.jobs.aliases import Alias, is_alias
 from tuneyard.core.jobs.lineage import Children, Lineage
 from tuneyard.core.jobs.projects import DEFAULT_PROJECT, ApiKey, NewApiKey, Project
 from tuneyard.core.jobs.records import Artifact, Status, StoredFile
@@ -247,9 +247,14 @@ class Client:
         return stream_answer(self._connection, body, on_text)
 
     def export(self, job_id: str, to: Mapping[str, Any], *, trust_remote_code: bool = False) -> Job:
-        """Submit a job that exports another's model, or that of `<id>@<step>`. It gets that job's name."""
-        model = {"name": f"job:{job_id}", "trust_remote_code": True} if trust_remote_code else f"job:{job_id}"
-        name = self.job(job_id.partition("@")[0]).name
+        """Submit a job that exports another's model, or that of `<id>@<step>`. It gets that job's name.
+
+        An alias can stand for the id.
+        """
+        named, has_step, step = job_id.partition("@")
+        job = self.job(str(self.alias(named).job) if is_alias(named) else named)
+        name, reference = job.name, f"job:{job.id}{has_step}{step}"
+        model = {"name": reference, "trust_remote_code": True} if trust_remote_code else reference
         return self.submit({"kind": "export", "name": name, "model": model, "to": dict(to)})
 
     def export_report(self, job_id: str) -> GgufReport | HubReport:
