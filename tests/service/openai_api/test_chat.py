@@ -236,5 +236,6 @@ def test_a_server_can_be_submitted_and_gives_up_on_a_slot_that_nobody_waits_for(
     assert server in team.call("POST", "/jobs", json=spec | {"idle_seconds": 1}).json()["error"]["message"]
     with team.serving():
         assert release(team.store, server, Finished()).status == "succeeded"
+    assert "nothing to rerun" in team.call("POST", f"/jobs/{server}/rerun").json()["error"]["message"]
     server = team.call("POST", "/jobs", json=spec | {"idle_seconds": 1}).json()["id"]
     wait_until(lambda: team.store.get(server).status == "cancelled")
