@@ -37,12 +37,16 @@ def free_bytes(device: torch.device, host_bytes: int) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def request_bytes(model: PreTrainedModel, tokens: int) -> int:
+    """Keys and values for every block, and room for one block's work on the whole prompt."""
+    config = model.config.get_text_config()
+    values = tokens * (2 * config.num_hidden_layers * attention_heads(config).key_width + 16 * config.hidden_size)
+    return int(values * model.dtype.itemsize)
+
+
 def most_at_once(model: PreTrainedModel, longest: int, host_bytes: int) -> int:
     """As many requests of `longest` tokens as half of the free memory holds."""
-    config, free = model.config.get_text_config(), free_bytes(model.device, host_bytes)
-    # Keys and values for every block, and room for one block's work on the whole prompt.
-    values = longest * (2 * config.num_hidden_layers * attention_heads(config).key_width + 16 * config.hidden_size)
-    return int(max(1, min(_LARGEST_BATCH, free // (2 * values * model.dtype.itemsize))))
+    return max(1, min(_LARGEST_BATCH, free_bytes(model.device, host_bytes) // (2 * request_bytes(model, longest))))
 
 
 @dataclass

@@ -10,7 +10,7 @@ from tuneyard.grading.samples import Question, Sample
 
 from ..data.chat.answers import AnswerFormat
 from ..generation.decoding import ModelSettings, Request, SeededDraws
-from ..generation.generator import Generator, most_at_once
+from ..generation.generator import Generator, free_bytes, most_at_once, request_bytes
 from ..generation.spreading import generate_on_all_ranks
 from ..modeling.loading import stop_token_ids
 from ..runtime.ranks import Ranks
@@ -25,12 +25,16 @@ class Answerer:
     own_attention: str | None = None  # If the model has been given one of ours.
     is_partitioned: bool = False
 
+    def can_hold(self, requests: Sequence[Request]) -> bool:
+        """Whether the longest fits every rank, by the estimate. Collective."""
+        needed = request_bytes(self.model, _longest(requests))
+        return not self.ranks.any(needed > free_bytes(self.model.device, self.host_bytes))
+
     def answer(
         self, requests: Sequence[Request], decoding: SeededDraws | ModelSettings, between: Callable[[float], None]
     ) -> list[list[int]]:
         """Collective, as `generate_on_all_ranks` is."""
-        longest = max(len(each.prompt) + each.max_new_tokens for each in requests)
-        size = most_at_once(self.model, longest, self.host_bytes)
+        size = most_at_once(self.model, _longest(requests), self.host_bytes)
         generator = Generator(
             self.model,
             decoding,
@@ -47,3 +51,7 @@ class Answerer:
         text = self.tokenizer.decode(answer[:-1] if has_stopped else answer, clean_up_tokenization_spaces=False)
         reasoning, said = written_as.read(text)
         return Sample(question, said, reasoning, is_cut_off=not has_stopped)
+
+
+def _longest(requests: Sequence[Request]) -> int:
+    return max(len(each.prompt) + each.max_new_tokens for each in requests)

@@ -90,6 +90,11 @@ class Examiner:
     def _answer(
         self, answerer: Answerer, requests: list[Request], between: Callable[[float], None]
     ) -> list[list[int]] | None:
+        # Training can split an example between ranks, but generating cannot.
+        if not self.exam.is_asked_for and not answerer.can_hold(requests):
+            message = "The model's answers are not graded, since the longest prompt would not fit in one rank's memory."
+            self.reporter.warn(WarningCode.GRADING, message)
+            return None
         with doing(Work.ANSWERING):
             try:
                 return answerer.answer(requests, likeliest(answerer.model), between)

@@ -107,6 +107,12 @@ def _gather_adapted_layers(model: PreTrainedModel) -> None:
                 deepspeed.zero.register_external_parameter(layer, parameter)
 
 
+def _note_backward_pass(_block: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    """A GPU's backward pass runs in a thread that the watchdog does not see, and can outlast its patience."""
+    if arguments and arguments[0].requires_grad:
+        arguments[0].register_hook(lambda _: note_work())
+
+
 class Engine:
     @doing(Work.LOADING)
     def __init__(
@@ -133,6 +139,8 @@ class Engine:
         if ranks.count == 1 and isinstance(self._engine.optimizer, BF16_Optimizer):
             # It would copy the gradients out and back, to sum them with no others.
             self._engine.enable_backward_allreduce = False
+        for block in blocks(built.model) if execution.gradient_checkpointing else ():  # As every long example has.
+            block.register_forward_pre_hook(_note_backward_pass)
         self._create_optimizer_state()
         # Stage 3 has a weight only while its block runs, so there each micro-batch rounds it.
         self._rounded_once_a_step = [] if self._is_partitioned else _quantized_layers(built.model)

@@ -1,5 +1,6 @@
 """Whole runs that grade their held-out answers."""
 
+import os
 from functools import partial
 
 import pytest
@@ -241,3 +242,17 @@ def test_what_cannot_be_graded_is_refused_before_training(graded_spec, tmp_path,
     failure = run_stage(request_for(spec, out, Stage.PREPARE)).failure
     assert failure.code is ErrorCode.INVALID_SPEC
     assert said in failure.message
+
+
+def _without_room_on_the_second_rank():
+    from tuneyard.trainer.grading import answering
+
+    if os.environ["RANK"] == "1":
+        answering.free_bytes = lambda *_: 0
+
+
+def test_grading_that_nobody_asked_for_is_left_out_where_a_prompt_would_not_fit(graded_spec, out):
+    spec = graded_spec(training={"max_steps": 1}, resources={"gpus_per_node": 2, "zero_stage": 3})
+    run = train(spec, out, before=_without_room_on_the_second_rank)
+    assert not run.summary.scores
+    assert any("would not fit" in each.message for each in run.warnings)

@@ -10,11 +10,22 @@ from ..sequence_loss import Figures, SequenceLoss, sum_by_example
 
 
 class PolicyLoss(SequenceLoss):
-    def __init__(self, options: GrpoLoss, advantages: Tensor, sampled: Tensor | None, reference: Tensor | None) -> None:
-        """`advantages` has a value for each of the step's examples. The others have a log-probability for each target:
-        from the weights that sampled it, unless those are today's, and from the reference model."""
+    def __init__(
+        self,
+        options: GrpoLoss,
+        advantages: Tensor,
+        total_weight: float,
+        sampled: Tensor | None,
+        reference: Tensor | None,
+    ) -> None:
+        """`advantages` has a value for each of the step's examples, and `total_weight` is that of all its tokens.
+
+        The others have a log-probability for each target: from the weights that sampled it, unless those are today's,
+        and from the reference model.
+        """
         super().__init__(options.temperature)
         self._options, self._advantages, self._sampled, self._reference = options, advantages, sampled, reference
+        self._total_weight = total_weight or 1
 
     def term_ends(self, batch: MicroBatch) -> list[int]:
         return batch.example_numbers.bincount().cumsum(0).tolist()
@@ -35,4 +46,5 @@ class PolicyLoss(SequenceLoss):
             # The ratio makes its gradient that of the divergence, and not only its value.
             divergences = ratios * (gaps.exp() - gaps - 1)
             losses, figures["kl"] = losses + options.beta * divergences, (weights * divergences).sum()
-        return (weights * losses).sum().to(log_probabilities.dtype), figures
+        means = {name: total / self._total_weight for name, total in figures.items()}
+        return (weights * losses).sum().to(log_probabilities.dtype), means

@@ -52,7 +52,8 @@ class Grpo(Objective):
             sampled = torch.tensor(steps.sampled.log_probabilities, dtype=torch.float64, device=device)
         elif self._options.updates > 1:
             steps.keep(scorer.targets(batch, self._options.temperature).tolist())
-        return PolicyLoss(self._options, torch.from_numpy(steps.advantages).to(device), sampled, self._reference(batch))
+        advantages = torch.from_numpy(steps.advantages).to(device)
+        return PolicyLoss(self._options, advantages, steps.total_weight, sampled, self._reference(batch))
 
     def _reference(self, batch: Batch) -> Tensor | None:
         return None

@@ -44,6 +44,7 @@ class SampledSteps:
     def __post_init__(self) -> None:
         self.sampled = Sampled(first_step=0, groups=[], figures={})
         self.advantages: Values = np.zeros(0)  # Of the examples of the step in hand.
+        self.total_weight = 0.0  # Of its tokens. With some normalisations it is below 1.
         self._store = ResultStore(self.setup.result_store.folder / "rollouts")
 
     def batch(self, step: int) -> Batch:
@@ -133,7 +134,7 @@ class SampledSteps:
             ]
             for group, row in zip(groups, is_needed, strict=True)
         )
-        self.advantages = values[is_needed]
+        self.advantages, self.total_weight = values[is_needed], float((weights * lengths).sum())
         return replace(self.loader.batch(examples, np.arange(len(examples))), weights=weights[is_needed])
 
 

@@ -45,11 +45,22 @@ def test_it_gives_trl_s_values(case):
         flat(given["policy"]).requires_grad_(),
         None if case["input"] == "on_policy" else flat(given["old"]),
     )
-    loss, _ = PolicyLoss(options, torch.from_numpy(found), sampled, flat(given["ref"]) if options.beta else None)(
-        policy, batch
-    )
+    reference = flat(given["ref"]) if options.beta else None
+    loss, _ = PolicyLoss(options, torch.from_numpy(found), 1, sampled, reference)(policy, batch)
     assert loss.item() == pytest.approx(case["loss"], rel=1e-4, abs=1e-6)
     torch.testing.assert_close(torch.autograd.grad(loss, policy)[0], flat(case["grad_policy"]), **TRL["tolerance"])
+
+
+@pytest.mark.parametrize("normalization", ["token", "sequence", "constant"])
+def test_figures_are_means_however_the_loss_is_normalised(normalization):
+    options = GrpoLoss(rewards=REWARDS, normalization=normalization, updates=2, beta=0.1)
+    lengths = np.array([2, 5])
+    weights = token_weights(lengths, np.array([False, False]), options)
+    examples = [Example(ids, ids) for ids in (np.zeros(length + 1, dtype=np.int64) for length in lengths)]
+    policy = torch.zeros(7, dtype=torch.float64)
+    loss = PolicyLoss(options, torch.ones(2), float(weights @ lengths), policy - 1, policy + 1)
+    _, figures = loss(policy, collate(examples, weights, packed=True))
+    assert (figures["clipped_share"].item(), figures["kl"].item()) == pytest.approx((1, np.e * (np.e - 2)))
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "none"])
