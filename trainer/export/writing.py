@@ -94,6 +94,8 @@ def export_model(
 def _add_base(recipe: Recipe, base: Path, tokenizer: PreTrainedTokenizerBase, folder: Path, *, grew: bool) -> None:
     if is_as_loaded(recipe) and not grew:
         link_or_copy(base, folder)
+        if not (folder / runs.PROVENANCE).exists():  # The first release's card has its spec, with paths and prompts.
+            (folder / MODEL_CARD).unlink(missing_ok=True)
         return
     expected = save_changed_base(recipe, base, tokenizer, folder)
     release_memory()

@@ -16,8 +16,8 @@ from tuneyard.core.provenance import (
     Provenance,
     Recorded,
     Trace,
+    fit_to_publish,
     last_name,
-    without_folders,
 )
 from tuneyard.core.runs import JobWarning, RunRequest, WarningCode
 from tuneyard.core.spec.base import TEMPLATE_KEY
@@ -72,7 +72,7 @@ def trace_run(
 
 
 def public_name(request: RunRequest) -> str | None:
-    return without_folders(request.origin.name if request.origin.job else request.spec.name)
+    return fit_to_publish(request.origin.name if request.origin.job else request.spec.name)
 
 
 def describe_model(source: ModelSource) -> ModelInput:
@@ -87,7 +87,7 @@ def untraced(name: str | None, model: ModelSource, teacher: ModelSource | None =
     """For a checkpoint from before runs recorded their inputs."""
     models = {key: describe_model(each) for key, each in {"model": model, "loss.teacher": teacher}.items() if each}
     parents = list(dict.fromkeys(each.job for each in models.values() if each.job))
-    return Trace(name=without_folders(name), parents=parents, base_model=models["model"], models=models)
+    return Trace(name=fit_to_publish(name), parents=parents, base_model=models["model"], models=models)
 
 
 def _with_files(source: ModelSource, maker: tuple[Trace, int] | None) -> ModelInput:

@@ -6,7 +6,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 # All of a path but its last name. A sweep names its members by their values, and cuts long ones with dots.
-_FOLDERS = re.compile(r"(?<![^\s=\"'(\[])(?:s3:/|~|\.\.\.[^\s/]*|\.\.?)?/(?:[^\s/,=][^/,=]*/)*(?=[^\s/,])")
+_FOLDERS = re.compile(r"(?<![^\s=\"'(\[])(?:s3:/|~|\.\.\.[^\s/]*|\.\.?)?/(?:[^\s/,][^/,]*/)*(?=[^\s/,])")
+# From the first of those values that can hold a prompt. Nothing shows where such a text ends.
+_PROMPTS = re.compile(
+    r"(?<!\S)([\w.]*(?:system|columns|template|rewards|graders|prompts|metadata)[\w.]*=|(?:data|loss|evaluation)="
+    r"|[\w.]+=(?=\[?\{|\.\.\.[^=]*\"\W)).+",
+    re.DOTALL,
+)
 
 
 class ModelInput(BaseModel):
@@ -94,8 +100,8 @@ class Origin(BaseModel):
     repeats: Recorded | None = None  # The inputs that a rerun must find.
 
 
-def without_folders(text: str | None) -> str | None:
-    return text and _FOLDERS.sub("", text)
+def fit_to_publish(name: str | None) -> str | None:
+    return name and _FOLDERS.sub("", _PROMPTS.sub(r"\1...", name))
 
 
 def last_name(path: str) -> str:

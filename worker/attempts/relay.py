@@ -1,5 +1,6 @@
 """Passing chats between Redis and a `serve` job's rank. The worker only ever calls out, and keeps none of them."""
 
+import os
 import socket
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Self
 from redis import RedisError
 
 from tuneyard.core.chats import HEARTBEAT_SECONDS, REPLY, Abandon, Answered, Ask, Heartbeat, Order, Refused, Reply
+from tuneyard.core.redaction import Redactor
 from tuneyard.core.redis import keys
 from tuneyard.core.redis.types import Redis
 
@@ -102,6 +104,8 @@ class Relay:
 
     def _publish(self, reply: Reply) -> bool:
         """Whether anyone has heard it."""
+        if isinstance(reply, Refused):  # It may quote a library's error.
+            reply = reply.model_copy(update={"message": Redactor(os.environ).clean(reply.message)})
         with suppress(RedisError):
             return self._redis.publish(keys.replies(reply.id), reply.model_dump_json()) > 0
         return False

@@ -186,6 +186,15 @@ def test_a_full_server_refuses_at_once(team, monkeypatch):
         assert refusal(first, 400).code == "context_length_exceeded"
 
 
+def test_a_refusal_keeps_the_workers_secrets(team):
+    asked = team.ask()
+    with team.serving() as rank:
+        rank.say(Refused(id=rank.hear().id, code="model_not_found", message="No http://me:hunter2hunter2@proxy/a."))
+        with pytest.raises(openai.APIStatusError, match="proxy") as error:
+            asked.result()
+    assert "hunter2" not in str(error.value)
+
+
 @pytest.mark.parametrize(("code", "status"), [("model_unsupported", 409), ("trainer_crashed", 503)])
 def test_a_server_that_fails_tells_its_callers_why_and_is_not_tried_again(team, code, status):
     asked = team.ask(stream=True)

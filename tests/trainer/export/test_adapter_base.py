@@ -88,3 +88,12 @@ def test_the_download_alone_gives_the_trained_logits(models, data, tmp_path, mon
     for ancestor in ancestors if child == LORA and "basis" not in str(line) else ():
         wrong = logits(PeftModel.from_pretrained(ancestor, adapter))
         assert (wrong - expected).abs().max() > 1e-3, "the ancestors must differ for this test"
+
+
+def test_the_card_of_a_parent_from_the_first_release_stays_behind(models, data, tmp_path):
+    base = shutil.copytree(models("llama"), tmp_path / "parent")
+    (base / "README.md").write_text('{"data": {"train": "/srv/payroll.csv"}}')
+    spec = merged(tiny_spec("", data) | {"model": {"name": JOB}}, LORA | {"training": {"max_steps": 1}})
+    files = [path for path in (trained(spec, base, tmp_path / "child") / "adapter").rglob("*") if path.is_file()]
+    assert any(path.name == "model.safetensors" for path in files)
+    assert not [path for path in files if b"payroll" in path.read_bytes()]
