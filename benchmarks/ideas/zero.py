@@ -43,8 +43,8 @@ class _OneRank:
         self._begun.add(id(total))
         weight.grad = None
 
-    def __call__(self, batch: Any) -> Any:
-        return self._model(batch)
+    def __call__(self, *arguments: Any) -> Any:
+        return self._model(*arguments)
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()

@@ -32,7 +32,8 @@ def extended(tmp_path):
         path = package / name.removeprefix("tuneyard/")
         new.append(not path.exists())
         if path.exists():
-            before, after = re.split(rf"(?m)^{code.splitlines()[-1].split()[0]} = .*\n", path.read_text())
+            [union] = re.findall(r"(?m)^(\w+) = Annotated", code)
+            before, after = re.split(rf"(?m)^{union} = .*\n", path.read_text())
             code = before + code + after
         path.write_text(code)
     assert new == [False, True] * 3

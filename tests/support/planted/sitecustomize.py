@@ -75,12 +75,12 @@ def _slow_the_next_step(seconds):
 
     forward = Engine.forward
 
-    def forward_slowly(self, batch):
+    def forward_slowly(self, *arguments):
         Engine.forward = forward
         for _ in range(int(seconds)):
-            forward(self, batch)
+            forward(self, *arguments)
             time.sleep(1)
-        return forward(self, batch)
+        return forward(self, *arguments)
 
     Engine.forward = forward_slowly
 

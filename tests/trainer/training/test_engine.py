@@ -71,11 +71,11 @@ class Allocations(TorchDispatchMode):
 
 
 def _measure_the_second_step(report):
-    from tuneyard.trainer.jobs.train import assembly
+    from tuneyard.trainer.jobs.train import settling
     from tuneyard.trainer.planning.memory import estimate_host_memory, estimate_memory
     from tuneyard.trainer.training.engine import Engine
 
-    allocations, figures, plan, step = Allocations(), {}, assembly.plan_execution, Engine.step
+    allocations, figures, plan, step = Allocations(), {}, settling.plan_execution, Engine.step
 
     def plan_as_for_a_large_model(wanted, job, budget):
         execution = replace(plan(wanted, job, budget), bucket=1 << 17)
@@ -96,7 +96,7 @@ def _measure_the_second_step(report):
             os._exit(0)
         return norm
 
-    assembly.plan_execution, Engine.step = plan_as_for_a_large_model, measured_step
+    settling.plan_execution, Engine.step = plan_as_for_a_large_model, measured_step
 
 
 @pytest.mark.parametrize(
