@@ -35,8 +35,10 @@ def print_sweep(sweep: Sweep) -> None:
     for job in members:
         figures = ["", "", ""]
         if entry := ranked.get(job.id):
-            interval = "{:.4f} to {:.4f}".format(*entry.interval) if entry.interval else ""
-            figures = [f"{entry.value:.4f}", interval, "within the noise" if entry.within_noise else ""]
+            interval, gap = (
+                "{:.4f} to {:.4f}".format(*each) if each else "" for each in (entry.interval, entry.gap_interval)
+            )
+            figures = [f"{entry.value:.4f}", interval, "within the noise" if entry.within_noise else gap]
         values = [value_text(job.values[key]) for key in sweep.varied]
         row = [entry and entry.rank, job.id, *values, job.status, steps_done(job.progress)]
         rows.append(row + figures if sweep.metric else row)
