@@ -1,4 +1,4 @@
-"""What each of the steps for long examples saves, on CPU ranks, and the longest example by the planner's estimate.
+"""What each of the steps for long examples saves, on CPU ranks.
 
 python -m benchmarks.sequence_parallel
 
@@ -17,7 +17,7 @@ from benchmarks.processes import apart, train
 from benchmarks.workloads import llama, write_model
 
 SHAPE = llama(256, 896, 4, 4, 4, 512)  # With Llama-3.1-8B's ratio of MLP to width.
-LONG, SHORT = 16_384, 64
+LONG, SHORT = 8192, 64
 CASES: dict[str, dict[str, Any]] = {
     "Nothing recomputed": {"gradient_checkpointing": False},
     "Gradient checkpointing": {"gradient_checkpointing": True},
