@@ -10,6 +10,8 @@ from transformers import LlamaConfig
 
 from tests.support.rows import chat_rows, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 PARAMETERS, IN_BLOCKS = 8_030_261_248, 6_979_321_856  # Llama 3 8B's.
 
 

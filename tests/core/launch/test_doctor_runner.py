@@ -17,6 +17,8 @@ from tuneyard.core.launch.doctor_runner import examine
 from tuneyard.core.settings import Settings
 from tuneyard.worker.host.self_test import find_gpu_fault, first_fault
 
+pytestmark = pytest.mark.slow
+
 _RANK = """
 import json, os, pathlib, subprocess, sys, tempfile, time
 
@@ -107,7 +109,6 @@ def test_an_optional_check_that_uses_up_the_time_sets_no_worker_aside(play):
     assert first_fault(results.values()) is None
 
 
-@pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_sets_its_worker_aside():
     aside = find_gpu_fault([Gpu(id="GPU-none", model="NVIDIA H100", memory_mib=None)], Settings())
     assert (aside.code, "device: cuda:0: " in aside.message, "of torch" in aside.message) == (

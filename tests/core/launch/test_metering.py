@@ -10,6 +10,8 @@ from tuneyard.core.errors import ErrorCode
 from tuneyard.core.launch.metering import Meter
 from tuneyard.core.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 LIMITS = Settings(preparation_memory_gib=0.05).preparation_limits.model_copy(
     update={"seconds": 1.2, "step_seconds": 0.5}
 )

@@ -13,6 +13,8 @@ from tuneyard.core.spec.parsing import MAX_NESTING, MAX_PROBLEMS
 from tuneyard.service.access.rates import RateLimit
 from tuneyard.service.http.bodies import MAX_BODY_BYTES
 
+pytestmark = pytest.mark.slow
+
 RATE = 10
 UNSTORABLE = ["NaN", "-Infinity", "1e999", "9" * 5000, r'"\ud800"', r'{"\ud800": 1}', "[" * 40 + "]" * 40]
 UNSTORABLE += ["[" * 200_000 + "]" * 200_000, '{"a":' * 100_000 + "1" + "}" * 100_000]
@@ -99,7 +101,6 @@ def test_a_flood_of_mistakes_gets_a_short_answer(api, key, json_routes):
         assert 1 <= len(api.call(method, path, key, json=flood).json()["error"]["problems"]) <= MAX_PROBLEMS
 
 
-@pytest.mark.slow
 def test_a_key_that_calls_too_often_is_told_to_wait_and_the_client_does(api, key, tmp_path):
     (tmp_path / "a.txt").write_text("abc")
     with api.client(key) as client:

@@ -9,6 +9,8 @@ from tests.support.sweeps import DPO, GRPO, SPEC, TIDY, finish, submit
 from tuneyard.service.sweeps import ranking
 from tuneyard.service.sweeps.evidence import Evidence
 
+pytestmark = pytest.mark.slow
+
 in_a_folder = pytest.mark.parametrize("storage", ["folder"], indirect=True)
 
 

@@ -16,6 +16,8 @@ import pytest
 from tests.trainer.data.samples import jsonl
 from tuneyard.core.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"text": f"row {number}"} for number in range(10)]
 
 

@@ -14,6 +14,8 @@ from tuneyard.trainer.doctor.device import check_device
 from tuneyard.trainer.doctor.harness import Harness
 from tuneyard.trainer.forward import attention
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def harness(tmp_path):

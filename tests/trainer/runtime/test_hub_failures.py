@@ -24,6 +24,8 @@ from tuneyard.trainer.modeling.source import download_weights, resolve_source
 from tuneyard.trainer.preparation.template_source import pin_template
 from tuneyard.trainer.runtime.hub import retries
 
+pytestmark = pytest.mark.slow
+
 INDEX = "model.safetensors.index.json"
 MODEL = {"config.json": "{}", INDEX: json.dumps({"weight_map": {"a": "large.safetensors"}})}
 LARGE = "x" * 100_000

@@ -19,6 +19,8 @@ from tuneyard.service.scheduling.placement.planning import place
 from tuneyard.worker.attempts import attempt
 from tuneyard.worker.host.context import Host
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def fleet(redis_url, tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ from tuneyard.worker.attempts import attempt
 from tuneyard.worker.host import health
 from tuneyard.worker.host.context import Host
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def bench(redis_url, tmp_path):

@@ -26,6 +26,8 @@ from tuneyard.trainer.data.chat.encoder import ChatEncoder
 from tuneyard.trainer.data.chat.templates import FIXED_DATE
 from tuneyard.trainer.data.text_encoder import text_encoder
 
+pytestmark = pytest.mark.slow
+
 TEMPLATES = sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
 # What these families' generation settings stop on, beside the end token.
 STOPS = {

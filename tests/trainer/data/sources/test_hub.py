@@ -7,6 +7,8 @@ from tests.support.hub import Hub, Repo, use_hub
 from tests.trainer.data.samples import jsonl, numbered_pairs, pair
 from tuneyard.core.errors import ErrorCode, RunError
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = "a" * 40, "b" * 40
 DATASET = {"dataset": "team/answers"}
 
