@@ -8,7 +8,6 @@ from tuneyard.core.jobs.records import JobRecord, is_id, new_id, parse_job_refer
 from tuneyard.core.jobs.reruns import REPEATED, pinned
 from tuneyard.core.jobs.transitions import JobStateError
 from tuneyard.core.provenance import Recorded
-from tuneyard.core.spec import ServeSpec
 from tuneyard.core.spec.parsing import SpecError
 from tuneyard.core.store.job_store import UnknownJobError
 
@@ -20,7 +19,7 @@ from .context import Backend
 def rerun(first: JobRecord, idempotency_key: str | None, backend: Backend) -> JobRecord:
     """In the first job's project, and under its limits of today."""
     store, project = backend.store, first.project
-    if isinstance(first.spec, ServeSpec):
+    if first.spec.is_server:
         raise JobStateError(f"{first.id} only answered chats, so there is nothing to rerun. A chat starts another.")
     if idempotency_key and (job := store.made_with(idempotency_key, project)):
         store.save(job.id)

@@ -1,9 +1,8 @@
 """Uploading a model to the hub, as one commit that a repeat does not make again."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors, is_offline_mode
@@ -14,8 +13,8 @@ from tuneyard.core.inputs.model_folders import MODEL_CARD
 from tuneyard.core.runs import WarningCode
 from tuneyard.core.spec import ToHub
 
+from ..runtime.hub import bounded_calls
 from ..runtime.hub.failures import causes, failure_of
-from ..runtime.hub.retries import short_retries
 from ..runtime.reporting import Reporter
 from .base_files import terms
 
@@ -39,7 +38,7 @@ def upload(folder: Path, to: ToHub, token: str, reporter: Reporter) -> HubReport
             ErrorCode.UPLOAD_REFUSED, "HF_HUB_OFFLINE is set where the upload runs. Unset it, and try again."
         )
     api, files = HfApi(token=token), model_files(folder)
-    with _writing_to(to.repo, token):
+    with bounded_calls(partial(_explain, to.repo, token)):
         api.create_repo(to.repo, private=to.private, exist_ok=True)
         before = api.model_info(to.repo)
         if to.private and not before.private:
@@ -92,18 +91,11 @@ def _without_credentials(url: str) -> str:
     return f"{scheme}://{rest.rpartition('@')[2]}"
 
 
-@contextmanager
-def _writing_to(repo: str, token: str) -> Iterator[None]:
-    try:
-        with short_retries():
-            yield
-    except RunError:
-        raise
-    except Exception as error:
-        if (failure := _failure_of(error, repo)) is None:
-            raise
-        # A limit on one project's token is none on the workers' own, so it holds up no other job.
-        raise RunError(failure.code, failure.message.replace(token, "[hidden]"), failure.retry_after_seconds) from error
+def _explain(repo: str, token: str, error: Exception) -> RunError | None:
+    if (failure := _failure_of(error, repo)) is None:
+        return None
+    # A limit on one project's token is none on the workers' own, so it holds up no other job.
+    return RunError(failure.code, failure.message.replace(token, "[hidden]"), failure.retry_after_seconds)
 
 
 def _failure_of(error: Exception, repo: str) -> RunError | None:

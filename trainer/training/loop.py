@@ -17,6 +17,7 @@ from tuneyard.core.errors import ErrorCode, RunError, diverged
 from tuneyard.core.runs import Phase, Scores
 
 from ..batching.loader import Loader, Step
+from ..batching.micro_batch import MicroBatch
 from ..batching.step_sources import StepSource
 from ..checkpoints.state import TrainingState, as_progress
 from ..export.merging import as_exported
@@ -64,6 +65,12 @@ def _log_evaluation(scores: Scores) -> None:
         )
     if scores.eval_preference_accuracy is not None:
         log.info("preference loss %.4f  accuracy %.4f", scores.eval_objective, scores.eval_preference_accuracy)
+
+
+def _share_of_step(batch: MicroBatch, step: Step) -> float:
+    """What a router's loss counts by, as it is a mean over one micro-batch, or over one slice of it."""
+    of_tokens = int(batch.attention_mask.sum()) / int(batch.whole.attention_mask.sum())
+    return 0 if batch.is_dummy else of_tokens * len(batch.whole.targets) / step.targets
 
 
 class StepResult(NamedTuple):
@@ -142,10 +149,8 @@ class Loop:
         for batch in step.micro_batches:
             on_device = batch.to(ranks.device)
             output = self.engine.forward(on_device, sequence_loss)
-            # A router's loss is a mean over one micro-batch, so it counts by that one's share of the step.
-            of_tokens = int(batch.attention_mask.sum()) / int(batch.whole.attention_mask.sum())  # 1, but in a slice.
-            share = 0 if batch.is_dummy else of_tokens * len(batch.whole.targets) / step.targets
-            output = output._replace(router_loss=output.router_loss * share)
+            if self.engine.module.router_coefficient:
+                output = output._replace(router_loss=output.router_loss * _share_of_step(batch, step))
             self.engine.backward(output.loss + output.router_loss)
             totals.add(on_device, output)
         learning_rate = learning_rate_at(training, step.number, self.run.plan.total_steps)

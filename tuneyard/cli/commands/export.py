@@ -34,24 +34,21 @@ def export(
     MODEL is a job, or JOB@STEP, which the service exports. A folder is exported on this machine.
     """
     to = _destination(destination, **options)
-    is_folder = Path(model).is_dir()
-    if not is_folder and not looks_like_job(model.partition("@")[0]):
-        raise click.BadParameter(f"{model!r} is no folder, and no job's id.", param_hint="MODEL")
-    if is_folder and output is None:
-        raise click.UsageError("Missing option '--output'.")
-    if not is_folder:
+    if not Path(model).is_dir():
+        if not looks_like_job(model.partition("@")[0]):
+            raise click.BadParameter(f"{model!r} is no folder, and no job's id.", param_hint="MODEL")
         if to is None:
             raise click.UsageError("say where the job's model goes, with --to gguf or --repo TEAM/NAME")
         _on_service(model, to, output, trust_remote_code=trust_remote_code, as_json=as_json)
+    elif output is None:
+        raise click.UsageError("Missing option '--output'.")
     elif to is None:
-        assert output is not None
         export_checkpoint(Path(model), output, trust_remote_code=trust_remote_code)
     else:
         from tuneyard.core.spec.parsing import parse_spec
 
         from ..specs.spec_files import locate
 
-        assert output is not None
         spec = {"kind": "export", "model": {"name": model, "trust_remote_code": trust_remote_code}, "to": to}
         run_spec(locate(parse_spec(spec), Path(), ()), output, as_json=as_json)
 
