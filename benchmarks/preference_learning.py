@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--max-length", type=int, default=256, help="longer pairs are passed over")
     parser.add_argument("--learning-rate", type=float, help="in place of each method's default")
+    parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
     rng, is_table = random.Random(0), options.data.suffix == ".csv"
     pairs = labelled_pairs(options.data, rng) if is_table else list(real_rows("dpo", options.data, options.max_length))
@@ -73,7 +74,7 @@ def main() -> None:
                 "model": str(chat_model_folder()),
                 "data": {"train": "train.json", "eval": "eval.json"},
                 "loss": {"type": loss},
-                "training": training,
+                "training": training | {"precision": options.precision},
                 "evaluation": {"graders": []},
                 "resources": {"share_prefixes": True},
             }
