@@ -1,13 +1,15 @@
 """What compression costs a small real model, in WikiText-2 perplexity, and what it saves on disk.
 
-python -m benchmarks.compression TEST TEXT             # the table of all methods
-python -m benchmarks.compression TEST TEXT --published # GPT-2 beside the figures from Basis Sharing's own code
+python -m benchmarks.compression TEST TEXT                      # the table of all methods
+python -m benchmarks.compression TEST TEXT --recipe published   # the same by their authors' recipes
+python -m benchmarks.compression TEST TEXT --gpt2 --cases 20    # GPT-2, as Basis Sharing's authors measure it
 
 TEST is wiki.test.raw. TEXT calibrates and trains; the documented figures use wiki.valid.tokens.
 """
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +26,7 @@ Spec = dict[str, Any]
 
 WINDOW = 1024
 PUBLISHED = "The authors' code gives 30.81 for the original, and 44.89 with 107,394,816 parameters at 20%."
+CASES = ("20", "40", "control", "int4", "int3", "int2")
 RARELY = {"evaluation": {"every_steps": 10**9}, "checkpoint": {"every_steps": 10**9, "keep": 1}}
 
 
@@ -59,56 +62,63 @@ class Bench:
             subprocess.run(
                 [sys.executable, "-m", "tuneyard", "train", path, "--output", output], check=True, stdout=sys.stderr
             )
-        if "compression" in spec:
-            return json.loads((output / "compression_report.json").read_text())
-        return json.loads((output / "summary.json").read_text())
+        result = "compression_report.json" if "compression" in spec else "summary.json"
+        return json.loads((output / result).read_text())
 
-
-def row(title: str, stage: Spec) -> str:
-    return f"| {title} | {stage['parameters']:,} | {stage['bytes'] / 1e6:.1f} | {stage['eval_perplexity']:,.2f} |"
-
-
-def basis_sharing_rows(bench: Bench, percents: list[int], training: Spec) -> Iterator[str]:
-    """Each with LoRA recovery. That also adapts a model to the text, so the original gets the same as a control."""
-    adapter = {"adapter": {"targets": ["c_attn"] if "gpt2" in bench.model else ["q_proj", "v_proj"]}}
-    for percent in percents:
-        compression = {
-            "type": "basis_sharing",
-            "reduction": percent / 100,
-            "calibration": {"data": "calibration.jsonl"},
-        }
-        report = bench.run(f"basis-{percent}", {"compression": compression} | adapter, training)
-        if percent == percents[0]:
-            yield row("Original", report["original"])
-            control = bench.run("control", adapter, training)["final_eval"]
-            yield row("Original, with the same LoRA training", report["original"] | control)
-        yield row(f"Basis Sharing, {percent}%", report["compressed"])
-        yield row(f"Basis Sharing, {percent}%, recovered", report["trained"])
-
-
-def quantization_rows(bench: Bench, group_size: int, training: Spec) -> Iterator[str]:
-    for bits in (2, 3, 4):
-        compression = {"type": "quantize", "format": f"int{bits}", "group_size": group_size}
-        rounded = bench.run(f"int{bits}-rounded", {"compression": compression | {"clip": False}}, {"max_steps": 0})
-        yield row(f"int{bits}, rounded", rounded["compressed"])
-        calibration = {"calibration": {"data": "calibration.jsonl"}}
-        report = bench.run(
-            f"int{bits}", {"compression": compression | calibration, "loss": {"type": "distill"}}, training
+    def calibration_seconds(self, name: str) -> float:
+        return sum(
+            map(float, re.findall(r"Calibration took ([\d.]+) s", (self.folder / name / "train.log").read_text()))
         )
-        yield row(f"int{bits}, clipped", report["compressed"])
-        yield row(f"int{bits}, clipped and distilled", report["trained"])
+
+
+def case_spec(case: str, model: str, options: argparse.Namespace) -> tuple[Spec, float]:
+    """With its learning rate."""
+    common = {"calibration": {"data": "calibration.jsonl"}} | ({"recipe": options.recipe} if options.recipe else {})
+    if case.startswith("int"):
+        common = {"clip": False} if options.plain else common
+        compression = {"type": "quantize", "format": case, "group_size": options.group_size} | common
+        return {"compression": compression, "loss": {"type": "distill"}}, options.distillation_rate
+    adapter = {"targets": ["c_attn"] if "gpt2" in model else ["q_proj", "v_proj"]}
+    if case == "control":  # Recovery also adapts a model to the text.
+        return {"adapter": adapter}, options.recovery_rate
+    compression = {"type": "basis_sharing", "reduction": int(case) / 100} | common
+    return {"compression": compression, "adapter": adapter}, options.recovery_rate
+
+
+def rows(bench: Bench, options: argparse.Namespace) -> Iterator[str]:
+    for case in options.cases:
+        spec, rate = case_spec(case, bench.model, options)
+        training = {"max_steps": options.steps, "batch_size": 1, "warmup_ratio": 0.1, "learning_rate": rate}
+        report = bench.run(case, spec, training)
+        if case == "control":
+            yield f"| Original, with the same LoRA | | | | {report['final_eval']['eval_perplexity']:,.2f} | | |"
+            continue
+        original, compressed, trained = (report[stage] for stage in ("original", "compressed", "trained"))
+        if case == options.cases[0]:
+            yield f"| Original | {size_of(original)} | {original['eval_perplexity']:,.2f} | | | |"
+        speeds = (report["speed"]["export"][name] / each for name, each in report["speed"]["original"].items())
+        yield (
+            f"| {case if case.startswith('int') else f'Basis Sharing, {case}%'} | {size_of(trained)} "
+            f"| {compressed['eval_perplexity']:,.2f} | {trained['eval_perplexity']:,.2f} "
+            f"| {bench.calibration_seconds(case):.0f} | {', '.join(f'{each:.2f}' for each in speeds)} |"
+        )
+
+
+def size_of(stage: Spec) -> str:
+    return f"{stage['parameters']:,} | {stage['bytes'] / 1e6:.1f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("test", type=Path)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--published", action="store_true")
+    parser.add_argument("--cases", nargs="+", default=CASES, help="Basis Sharing's reductions in percent, and formats")
+    parser.add_argument("--recipe", choices=["published"], help="in place of the default")
+    parser.add_argument("--plain", action="store_true", help="round without calibration")
+    parser.add_argument("--gpt2", action="store_true", help="in fp32")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument(
-        "--windows", type=int, help=f"of {WINDOW} test tokens, from the start: 8, or 16 with --published"
-    )
+    parser.add_argument("--windows", type=int, help=f"of {WINDOW} test tokens, from the start: 8, or 16 with --gpt2")
     parser.add_argument("--steps", type=int, default=32, help=f"each of {WINDOW} tokens")
     parser.add_argument("--distillation-rate", type=float, default=1e-4)
     parser.add_argument("--recovery-rate", type=float, default=2e-4)
@@ -116,26 +126,21 @@ def main() -> None:
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        model, precision = ("openai-community/gpt2", "fp32") if options.published else (options.model, "bf16")
+        model, precision = ("openai-community/gpt2", "fp32") if options.gpt2 else (options.model, "bf16")
         bench = Bench((options.output or Path(scratch)).resolve(), model, precision)
         bench.folder.mkdir(parents=True, exist_ok=True)
-        windows = options.windows or (16 if options.published else 8)
+        windows = options.windows or (16 if options.gpt2 else 8)
         bench.write("test.jsonl", bench.blocks(options.test, joined=True)[:windows])
         text = bench.blocks(options.text, joined=False)
         chosen = torch.randperm(len(text), generator=torch.Generator().manual_seed(2023))[:24]
         bench.write("calibration.jsonl", text[chosen])
         bench.write("train.jsonl", bench.blocks(options.text, joined=True))
 
-        training = {"max_steps": options.steps, "batch_size": 1, "warmup_ratio": 0.1}
-        recovery = training | {"learning_rate": options.recovery_rate}
-        if options.published:
-            lines = list(basis_sharing_rows(bench, [20], recovery))
-        else:
-            distillation = training | {"learning_rate": options.distillation_rate}
-            quantized = list(quantization_rows(bench, options.group_size, distillation))
-            lines = [*basis_sharing_rows(bench, [20, 40], recovery), *quantized]
-    print("| Model | Parameters | MB on disk | Perplexity |", "|---|---|---|---|", *lines, sep="\n")
-    if options.published:
+        print("| Model | Parameters | MB on disk | Perplexity | Trained | Calibration, s | Reading, writing speed |")
+        print("|---" * 7 + "|")
+        for line in rows(bench, options):
+            print(line, flush=True)
+    if options.gpt2:
         print(f"\n{PUBLISHED}")
 
 

@@ -8,6 +8,7 @@ data:
   eval_fraction: 0.2
 compression:
   type: basis_sharing
+  recipe: published  # The default, weighted, loses less.
   reduction: 0.2
 training:
   epochs: 3

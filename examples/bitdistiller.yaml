@@ -11,7 +11,7 @@ compression:
   type: quantize
   format: int2
   group_size: 64  # Published as 128, which does not divide this model's width of 576.
-  clip: true
+  recipe: published  # Their clipping. The default, gptq, loses far less.
   calibration: {examples: 128, max_length: 512}
 loss:
   type: distill

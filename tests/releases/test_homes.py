@@ -83,6 +83,11 @@ def test_its_exports_download_and_load(home, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["quantized", "shared"])
+def test_a_compression_job_keeps_the_published_recipe(home, name):
+    assert home.jobs[name].spec.compression.recipe == "published"
+
+
+@pytest.mark.parametrize("name", ["quantized", "shared"])
 def test_a_checkpoint_of_a_compressed_model_exports_as_it_did(home, name, tmp_path):
     from tuneyard.trainer.export.writing import export_checkpoint
 

@@ -9,11 +9,12 @@ from typing import Any, Literal
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel
 
 from tuneyard.core.errors import ErrorCode, RunError
+from tuneyard.core.jobs.migrations import first_compression
 from tuneyard.core.spec import Compression, Lora, ModelOptions
 from tuneyard.models._layers import tie_bases
 
@@ -49,11 +50,24 @@ class Recipe(BaseModel):
     # The first release's adapters reach neither stacked experts nor the output of linear attention.
     narrow_targets: bool = True
     first_end_token_ids: list[int] | None = None  # That the run began with, if an upgrade has changed them.
+    decisions: dict[str, Any] = {}  # The compression's, once it has calibrated.
+
+    @field_validator("compression", mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """A checkpoint has every key that its release knew."""
+        return first_compression(stored) if isinstance(stored, dict) else stored
+
+    def compression_method(self) -> Method:
+        method = compression_method(self.compression)
+        if self.decisions:
+            method.follow(self.decisions)
+        return method
 
     def going_on_from(self, stored: "Recipe") -> "Recipe":
         """An adapter trains the same layers and tokens as its checkpoint has, even if the examples are now others."""
         first = stored.end_token_ids if stored.first_end_token_ids is None else stored.first_end_token_ids
-        kept = stored.model_dump(include={"template_token_ids", "narrow_targets"})
+        kept = stored.model_dump(include={"template_token_ids", "narrow_targets", "decisions"})
         return self.model_copy(update=kept | {"first_end_token_ids": None if first == self.end_token_ids else first})
 
     @property
@@ -114,7 +128,7 @@ def _complete(
     freeze_other_modalities(model)
     base_stops = stop_token_ids(model.generation_config)
     _settle_generation(model, recipe)
-    compression = compression_method(recipe.compression)
+    compression = recipe.compression_method()
     compression.transform(model, calibration)
     tie_bases(model, True)
     linear_names, peft = list(linear_layers(model)), None

@@ -7,11 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .quantizers import Groups, Quantizer
+from .quantizers import WEIGHTS_AT_ONCE, Groups, Quantizer
 
 _SHRINKS = [1 - step / 20 for step in range(10)]
-# A CPU is fastest on what stays in its cache, and a GPU on few and large kernels.
-_WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}
 
 
 @torch.no_grad()
@@ -23,7 +21,7 @@ def search_bounds(
     A change d to a group changes its outputs by Xd, whose square is d'(X'X)d: the cost is the same for any number
     of tokens. It searches as many `rows` at a time as suit the device, unless told.
     """
-    rows = rows or max(1, _WEIGHTS_AT_ONCE[weight.device.type] // weight.shape[1])
+    rows = rows or max(1, WEIGHTS_AT_ONCE[weight.device.type] // weight.shape[1])
     lows, highs = [], []
     for part in weight.split(rows):
         between()

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..runtime.result_store import ResultStore
 from .calibration import Calibrator
+from .calibration.memory import CalibrationNeed, Widths
 
 
 class Method:
@@ -20,8 +21,19 @@ class Method:
         """What will be done to a model, given without weights. Raises `RunError` if it cannot be done."""
         return []
 
+    def calibration_need(self, widths: Widths, lengths: list[int]) -> CalibrationNeed:
+        """The least memory in which `calibrate` works, for examples of these lengths."""
+        return CalibrationNeed()
+
     def calibrate(self, calibrator: Calibrator) -> None:
         """Study the original, and put in the calibrator's result store what `transform` needs. The model is used up."""
+
+    def decisions(self, result_store: ResultStore) -> dict[str, Any]:
+        """What calibration has decided about the model's shapes, as JSON. It is kept with each checkpoint."""
+        return {}
+
+    def follow(self, decisions: dict[str, Any]) -> None:
+        """Take those shapes. Before there are any, `transform` is only asked for an estimate of the size."""
 
     def transform(self, model: PreTrainedModel, result_store: ResultStore | None) -> None:
         """Turn the original into what trains. Without a result store, a checkpoint is about to supply every weight."""

@@ -1,4 +1,4 @@
-"""BitDistiller's quantization as a compression method: clip, train through the quantizer, and pack."""
+"""Quantization as a compression method: calibrate, train through the quantizer, and pack."""
 
 import math
 import re
@@ -17,11 +17,14 @@ from ..modeling.adapter import linear_layers
 from ..modeling.structure import blocks
 from ..modeling.towers import stored_name
 from ..runtime.result_store import ResultStore
-from .calibration import BlockwiseForward, Calibrator, GramTarget
+from .calibration import Calibrator, memory
+from .calibration.blockwise import BlockwiseForward, GramTarget
+from .calibration.sequential import fit_in_order
 from .clipping import clip, search_bounds
+from .gptq import Rounder
 from .method import Method
 from .quantized_layer import QuantizedLayer
-from .quantizers import QUANTIZERS, IntegerQuantizer, quantize
+from .quantizers import QUANTIZERS, WEIGHTS_AT_ONCE, IntegerQuantizer, quantize
 
 # Their outputs meet in a product, so a layer's own error says little about the harm that clipping does.
 _QUERY_OR_KEY = re.compile(r"(^|\.)(q_\w+|k_\w+|w[qk]|c_attn|\w*(qkv|query|key)\w*)$", re.IGNORECASE)
@@ -102,29 +105,61 @@ class Quantization(Method):
             return "compressed-tensors cannot pack the transposed layers of GPT-2's family"
         return None
 
+    def _is_clipped(self, name: str) -> bool:
+        """GPTQ follows each token through both models, but a router may send it to another expert in each."""
+        is_published = self._options.recipe == "published" or "experts" in name.split(".")
+        return is_published and not _QUERY_OR_KEY.search(name)
+
     def _clipped_by_block(self, model: PreTrainedModel) -> list[dict[str, torch.nn.Module]]:
-        names = {layer: name for name, layer in linear_layers(model).items() if not _QUERY_OR_KEY.search(name)}
+        names = {layer: name for name, layer in linear_layers(model).items() if self._is_clipped(name)}
         return [{names[layer]: layer for layer in block.modules() if layer in names} for block in blocks(model)]
 
+    def _fitted(self, model: PreTrainedModel) -> dict[str, torch.nn.Module]:
+        layers = linear_layers(model) if self._options.recipe == "gptq" else {}
+        return {name: layer for name, layer in layers.items() if "experts" not in name.split(".")}
+
+    def calibration_need(self, widths: memory.Widths, lengths: list[int]) -> memory.CalibrationNeed:
+        if self._options.recipe == "gptq":
+            return memory.sequential_need(widths, lengths)
+        size = widths.mlp_width if self._group_size == -1 else self._group_size
+        search = 32 * min(WEIGHTS_AT_ONCE["cuda"], widths.width * widths.mlp_width)
+        device = 12 * size * widths.mlp_width + search + memory.block_bytes(widths, max(lengths))
+        return memory.CalibrationNeed(device, memory.hidden_state_bytes(widths, sum(lengths)))
+
     def calibrate(self, calibrator: Calibrator) -> None:
+        clipped, fitted = self._clipped_by_block(calibrator.model), self._fitted(calibrator.model)
+        midway = 1 if not fitted else 0.5 if any(clipped) else 0
+        self._search_clipping(calibrator.part(0, midway), clipped)
+        if fitted:
+            rounder = Rounder(self._quantizer, self._group_size, calibrator.model.dtype)
+            fit_in_order(calibrator.part(midway, 1), fitted, rounder)
+
+    def _search_clipping(self, calibrator: Calibrator, by_block: list[dict[str, torch.nn.Module]]) -> None:
         forward, finished = BlockwiseForward(calibrator), calibrator.finished()
-        for index, layers in enumerate(self._clipped_by_block(calibrator.model)):
+        for index, layers in enumerate(by_block):
             targets = {name: self._gram_target(layer) for name, layer in layers.items() if name not in finished}
-            grams = forward.measure(index + 1, targets) if targets else {}
+            grams, made = forward.measure(index + 1, targets) if targets else {}, {}
             for name in calibrator.my_share(list(grams)):
                 low, high = search_bounds(weight_matrix(layers[name]), grams[name], self._quantizer, forward.report)
-                calibrator.result_store.put(name, {"low": low, "high": high})
+                made[name] = {"low": low, "high": high}
+            calibrator.keep(made)
 
     def _gram_target(self, layer: torch.nn.Module) -> GramTarget:
         inputs, size = weight_matrix(layer).shape[1], self._group_size
         return GramTarget([layer], inputs, inputs if size == -1 else size)
 
+    @torch.no_grad()
     def transform(self, model: PreTrainedModel, result_store: ResultStore | None) -> None:
         self._names = list(linear_layers(model))
-        if result_store is not None and self._options.clip:
-            for layers in self._clipped_by_block(model):
-                for name, layer in layers.items():
-                    clip(weight_matrix(layer), **result_store.get(stored_name(name, result_store.names())))
+        if result_store is None or not self._options.clip:
+            return
+        stored = result_store.names()
+        for layers in self._clipped_by_block(model):
+            for name, layer in layers.items():
+                clip(weight_matrix(layer), **result_store.get(stored_name(name, stored)))
+        for name, layer in self._fitted(model).items():
+            if name in stored:  # The others, such as those outside the blocks, are rounded as they are.
+                weight_matrix(layer).copy_(result_store.get(name)["weight"])
 
     def wrap(self, model: PreTrainedModel) -> None:
         dtype = model.dtype

@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# For searches: a CPU is fastest on what stays in its cache, and a GPU on few and large kernels.
+WEIGHTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}
 _SMALLEST_RANGE = 1e-5
 _NF3_LEVELS = (
     *(-1, -0.5350227355957031, -0.246931403875351, 0),
@@ -44,6 +46,12 @@ class Groups(NamedTuple):
 
 
 class Quantizer(Protocol):
+    @property
+    def bits(self) -> int: ...
+
+    def levels(self, groups: Groups) -> Tensor:
+        """The values that each group can hold, rising."""
+
     def round(self, groups: Groups, *, training: bool) -> Tensor:
         """The nearest values that the format can hold."""
 
@@ -73,6 +81,10 @@ class IntegerQuantizer:
         scales = scales.to(groups.stored_as).to(scales.dtype)
         return scales, (-(groups.low / scales).round()).clamp(0, self._top)
 
+    def levels(self, groups: Groups) -> Tensor:
+        scales, zero_points = self._grid(groups)
+        return (torch.arange(self._top + 1, device=scales.device) - zero_points) * scales
+
     def encode(self, groups: Groups, *, training: bool = False) -> Codes:
         scales, zero_points = self._grid(groups)
         steps = groups.values / scales
@@ -101,7 +113,13 @@ def _halves_away_from_zero(values: Tensor) -> Tensor:
 class NormalFloat3:
     """Eight levels spaced for normally distributed weights, with one scale for each sign."""
 
-    def _levels(self, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
+    bits = 3
+
+    def levels(self, groups: Groups) -> Tensor:
+        levels = groups.low.new_tensor(_NF3_LEVELS)
+        return levels * torch.where(levels >= 0, groups.high.abs(), groups.low.abs())
+
+    def _nearest(self, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
         scales = torch.where(groups.values >= 0, groups.high.abs(), groups.low.abs())
         # A side whose extreme is 0 holds only zeros.
         shares = groups.values / scales.clamp_min(torch.finfo(scales.dtype).tiny)
@@ -109,11 +127,11 @@ class NormalFloat3:
         return levels[torch.bucketize(shares, (levels[1:] + levels[:-1]) / 2, right=True)], shares, scales
 
     def round(self, groups: Groups, *, training: bool) -> Tensor:
-        levels, _, scales = self._levels(groups)
+        levels, _, scales = self._nearest(groups)
         return levels * scales
 
     def gradient(self, groups: Groups, upstream: Tensor) -> Tensor:
-        levels, shares, _ = self._levels(groups)
+        levels, shares, _ = self._nearest(groups)
         to_scale, is_positive = upstream * (levels - shares), groups.values >= 0
         to_low = (to_scale * ~is_positive).sum(-1, keepdim=True) * groups.low.sign()
         to_high = (to_scale * is_positive).sum(-1, keepdim=True) * groups.high.sign()

@@ -29,8 +29,29 @@ class Measurement(Size):
         return cls(**size.model_dump(), **scores.model_dump(include=set(cls.model_fields)), scores=scores.graded)
 
 
+class Speed(BaseModel):
+    prompt_tokens_per_second: float
+    generated_tokens_per_second: float
+
+    def __str__(self) -> str:
+        reading, writing = self.prompt_tokens_per_second, self.generated_tokens_per_second
+        return f"reads {reading:,.0f} tokens a second and writes {writing:,.1f}"
+
+
+class Speeds(BaseModel):
+    """In transformers, on the CPU that wrote the export."""
+
+    threads: int
+    original: Speed
+    export: Speed
+
+    def sentence(self) -> str:
+        threads = f"{self.threads} CPU thread{'s' * (self.threads > 1)}"
+        return f"In transformers on {threads}, the export {self.export}. The original {self.original}."
+
+
 class CompressionReport(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2  # Version 1 has no `speed`, and its `compression` no `recipe`.
     compression: Compression
     precision: str
     scored_on: ScoredOn
@@ -40,6 +61,7 @@ class CompressionReport(BaseModel):
     """Before the first step."""
     trained: Measurement
     """The export. With no steps it is the same as `compressed`."""
+    speed: Speeds | None = None
     notes: list[str]
 
     def table(self) -> list[str]:

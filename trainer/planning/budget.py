@@ -33,10 +33,12 @@ def need_of(plan: Execution, job: Workload, *, at_least: bool = False) -> Need:
         host = host._replace(staging=0, libraries=0)
     if not job.trains:
         device, host = 0, host._replace(offloaded=0, staging=0)
-    if job.needs_whole_model:
-        device = max(device, job.size.parameters * job.size.bytes_per_value)
-    training = host.offloaded + host.staging + (0 if plan.on_gpu else job.local_ranks * device)
-    return Need(device if plan.on_gpu else 0, host.libraries + max(host.model, training))
+    whole: float = job.needs_whole_model * job.size.parameters * job.size.bytes_per_value
+    whole += job.calibration.device * (_CERTAIN_SHARE if at_least else 1)
+    on_host = 0 if plan.on_gpu else job.local_ranks
+    training = host.offloaded + host.staging + on_host * device
+    calibrating = job.calibration.host / job.nodes + on_host * whole
+    return Need(max(device, whole) if plan.on_gpu else 0, host.libraries + max(host.model, training, calibrating))
 
 
 @dataclass(frozen=True)

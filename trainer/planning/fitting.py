@@ -9,9 +9,11 @@ from typing import Any
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.hardware import Machine
-from tuneyard.core.spec import Resources, Spec
+from tuneyard.core.spec import Compression, Resources, Spec
 
 from ..building.model import BuiltModel, Recipe, build_outline
+from ..compression import compression_method
+from ..compression.calibration.memory import CalibrationNeed, Widths
 from ..modeling.source import settings_folder
 from ..preparation.prepared import PreparedRun
 from .budget import MemoryBudget, need_of
@@ -43,7 +45,16 @@ class FitCheck:
         precision = self.run.spec.training.precision
         lacks_bf16 = gpu is None or ((card := identify(gpu)) is not None and not CARDS[card].bf16_teraflops)
         is_fp32 = precision == "fp32" or (precision == "auto" and lacks_bf16)
-        return describe_job(self.run, self._size.with_values_of(4 if is_fp32 else 2))
+        size = self._size.with_values_of(4 if is_fp32 else 2)
+        return replace(describe_job(self.run, size), calibration=self._calibration(self.run.spec.compression, size))
+
+    def _calibration(self, compression: Compression | None, size: ModelSize) -> CalibrationNeed:
+        """It is over by the time a run plans its training, so only the check beforehand counts it."""
+        if compression is None or (options := compression.needed_calibration) is None:
+            return CalibrationNeed()
+        lengths = list(map(len, self.run.calibration_ids(options)))
+        widths = Widths(size.layers, size.width, size.mlp_width, size.vocabulary, size.bytes_per_value)
+        return compression_method(compression).calibration_need(widths, lengths)
 
     def too_small(self, machines: Sequence[Machine]) -> list[Machine]:
         """Those on which no plan can fit. If that is all of them, the run is refused."""
@@ -75,6 +86,7 @@ class FitCheck:
         if math.isfinite(budget.host):
             machine += f" with {budget.host / GIB:.3g} GiB of host memory{' a node' * (job.nodes > 1)}"
         ways = [*self._adapters(gpu, budget), *self._more_hardware(job, budget), *self._shorter_examples(job, budget)]
+        ways += self._lighter_calibration(job, budget)
         advice = f"Each of these would fit: {'; '.join(ways)}." if ways else "No single change would make it fit."
         message = f"No plan fits {machine}: {self._shortfall(job, budget)}. {advice}"
         return RunError(ErrorCode.OUT_OF_MEMORY, message + ("" if ways else " Use a smaller model or larger machines."))
@@ -102,7 +114,7 @@ class FitCheck:
         for ranks in (1 << power for power in range(job.ranks.bit_length(), _MOST_GPUS.bit_length()) if budget.on_gpu):
             nodes = max(1, ranks // _GPUS_IN_A_NODE)
             resources = Resources(gpus_per_node=ranks // nodes, nodes=nodes)
-            if self._fits(describe_job(self.run, job.size, resources), budget):
+            if self._fits(replace(describe_job(self.run, job.size, resources), calibration=job.calibration), budget):
                 yield f"{ranks} GPUs (resources.gpus_per_node: {ranks // nodes}{f', nodes: {nodes}' * (nodes > 1)})"
                 break
         plans = [plan for plan in self._plans(job, budget) if MemoryBudget(budget.gpu).fits(plan, job)]
@@ -115,6 +127,16 @@ class FitCheck:
             if self._fits(replace(job, longest=length, pair_tokens=min(job.pair_tokens, 2 * length)), budget):
                 yield f"data.max_length: {length}"
                 return
+
+    def _lighter_calibration(self, job: Workload, budget: MemoryBudget) -> Iterator[str]:
+        if (compression := self.run.spec.compression) is None or (options := compression.needed_calibration) is None:
+            return
+        shorter = options.model_copy(update={"max_length": max(2, options.max_length // 4)})
+        changes = {f"calibration.max_length: {shorter.max_length}": {"calibration": shorter}}
+        for name, change in (changes | {"recipe: published": {"recipe": "published"}}).items():
+            need = self._calibration(compression.model_copy(update=change), job.size)
+            if self._fits(replace(job, calibration=need), budget):
+                yield f"compression.{name}"
 
 
 def _outline(recipe: Recipe) -> BuiltModel:

@@ -9,6 +9,7 @@ import numpy as np
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import Spec
 
+from ..compression.calibration.memory import CalibrationNeed
 from ..preparation.prepared import PreparedRun
 from .budget import MemoryBudget, need_of
 from .fitting import FitCheck
@@ -39,7 +40,7 @@ def forecast(fit_check: FitCheck, name: str | None, host_gib: float | None) -> l
     if not fit_check.might_fit(name, budget):
         raise fit_check.too_large_error(name, budget)
     job = fit_check.job_on(name)
-    plan = plan_execution(run.spec.resources, job, budget)
+    plan = plan_execution(run.spec.resources, replace(job, calibration=CalibrationNeed()), budget)
     precision = run.spec.training.precision.replace("auto", "fp32")
     lines = [f"On {job.ranks} x {name or 'CPU'}, in {precision}: {plan}.", *_estimates(plan, job, budget)]
     if departs_from(run.spec.resources, plan):
@@ -70,6 +71,9 @@ def _estimates(plan: Execution, job: Workload, budget: MemoryBudget) -> list[str
         f"Estimated host memory: {need_of(lean, job).host / GIB:.1f}{out_of(budget.host)} GiB a node "
         f"({listed(host._asdict())}).",
     ]
+    if job.calibration.device:
+        least = job.size.parameters * job.size.bytes_per_value + job.calibration.device
+        lines.append(f"Calibration takes {least / GIB:.1f} GiB a {'GPU' if budget.on_gpu else 'rank'} at the least.")
     if plan.offload != "none" or plan.offload_activations:
         lines.append("Offloading is slow." + " Give --host-memory to see if it fits." * math.isinf(budget.host))
     return lines

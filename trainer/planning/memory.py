@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..compression.calibration.memory import CalibrationNeed
 from ..forward.saving_memory import MLP_TILES
 from .size import ModelSize
 
@@ -73,6 +74,7 @@ class Workload:
     nodes: int = 1
     trains: bool = True
     needs_whole_model: bool = False  # On each device, to calibrate or generate.
+    calibration: CalibrationNeed = CalibrationNeed()  # noqa: RUF009 (it is a tuple)
     group_tokens: int = 0  # Of the largest group, if any has several examples that could share their start.
     pair_tokens: int = 0  # Of the largest pair, which is never split.
     can_split: bool = True  # An example, between ranks.

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from tuneyard.core.endpoints import Endpoint
 from tuneyard.core.hardware import Machine, host_memory_mib
 from tuneyard.core.runs import JobWarning
-from tuneyard.core.spec import GrpoLoss, Spec
+from tuneyard.core.spec import Calibration, GrpoLoss, Spec
 
 from ..batching.steps import StepPlan
 from ..building.model import Recipe
@@ -49,6 +50,11 @@ class PreparedRun:
             return min(longest + self.spec.loss.max_new_tokens, self.data.report.max_length)
         # KTO also scores one row's prompt with another's answer.
         return min(2 * longest, self.data.report.max_length) if self.spec.loss.feedback == "labels" else longest
+
+    def calibration_ids(self, options: Calibration) -> list[torch.Tensor]:
+        examples = self.calibration or self.data.train
+        chosen = examples.take(examples.sample(options.examples, self.spec.training.seed).tolist())
+        return [torch.from_numpy(example.input_ids[: options.max_length]) for example in chosen]
 
 
 def make_recipe(run: PreparedRun) -> Recipe:

@@ -101,6 +101,18 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def tensors_of(self, source: int, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """That rank's tensors, on each rank's device."""
+        tensors = {name: each.to(self.device).contiguous() for name, each in own.items() if self.index == source}
+        if self.count > 1:
+            described: list[Any] = [{name: (each.shape, each.dtype) for name, each in tensors.items()}]
+            dist.broadcast_object_list(described, source)
+            for name, (shape, dtype) in described[0].items():
+                if self.index != source:
+                    tensors[name] = torch.empty(shape, dtype=dtype, device=self.device)
+                dist.broadcast(tensors[name], source)
+        return tensors
+
     def transport(self) -> NcclTransport | None:
         """What all ranks use, or None without NCCL. Collective."""
         if self.nccl_log is None:

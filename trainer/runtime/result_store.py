@@ -28,6 +28,9 @@ class ResultStore:
     def put(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
         self._write(f"{name}{_TENSORS}", save({key: value.cpu().contiguous() for key, value in tensors.items()}))
 
+    def remove(self, name: str) -> None:
+        (self.folder / f"{name}{_TENSORS}").unlink()
+
     def get_note(self, name: str) -> Any:
         """A piece of JSON, or None."""
         try:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import cycle
 from typing import Any, Self
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-FORMAT_VERSION = 1
+# Version 1 has one `rank` for each projection.
+FORMAT_VERSION = 2
 
 
 def weight_matrix(layer: Any) -> torch.Tensor:
@@ -59,13 +61,14 @@ def tie_bases(model: nn.Module, tied: bool) -> None:
 @dataclass(frozen=True)
 class Projection:
     layers_per_basis: int
-    rank: int
+    ranks: list[int | None]  # Of each group, or one for all. None leaves a group's layers whole.
 
 
 @dataclass(frozen=True)
 class Group:
     """The layers on one basis."""
 
+    path: str
     blocks: range
     names: list[str]
     rank: int
@@ -83,19 +86,33 @@ class Layout:
 
     @classmethod
     def from_config(cls, stored: dict[str, Any]) -> Self:
-        if stored["format_version"] != FORMAT_VERSION:
+        if stored["format_version"] not in (1, FORMAT_VERSION):
             raise ValueError("This model was written by a newer release of Tuneyard. Upgrade it to load the model.")
-        return cls(stored["blocks"], {name: Projection(**sizes) for name, sizes in stored["projections"].items()})
+        projections = {
+            path: Projection(
+                each["layers_per_basis"], [each["rank"]] if stored["format_version"] == 1 else each["ranks"]
+            )
+            for path, each in stored["projections"].items()
+        }
+        return cls(stored["blocks"], projections)
 
-    def groups(self, model: nn.Module) -> Iterator[Group]:
+    def _runs(self, model: nn.Module) -> Iterator[tuple[str, range, list[str], int | None]]:
         count = len(list(model.get_submodule(self.blocks).children()))
         for path, projection in self.projections.items():
-            for first in range(0, count, projection.layers_per_basis):
+            for first, rank in zip(range(0, count, projection.layers_per_basis), cycle(projection.ranks)):
                 blocks = range(first, min(first + projection.layers_per_basis, count))
-                names = [f"{self.blocks}.{block}.{path}" for block in blocks]
+                yield path, blocks, [f"{self.blocks}.{block}.{path}" for block in blocks], rank
+
+    def groups(self, model: nn.Module) -> Iterator[Group]:
+        """Those that are factorised."""
+        for path, blocks, names, rank in self._runs(model):
+            if rank is not None:
                 outputs, inputs = weight_matrix(model.get_submodule(names[0])).shape
                 # A short last group may not have the rank that a full one is given.
-                yield Group(blocks, names, min(projection.rank, inputs, outputs * len(names)))
+                yield Group(path, blocks, names, min(rank, inputs, outputs * len(names)))
+
+    def whole_layers(self, model: nn.Module) -> list[str]:
+        return [name for _, _, names, rank in self._runs(model) if rank is None for name in names]
 
 
 def factorise_layers(model: nn.Module, group: Group) -> list[BasisLinear]:

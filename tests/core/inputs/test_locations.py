@@ -171,11 +171,9 @@ def test_urls_reach_only_allowed_prefixes_and_never_the_services_own(s3, line, t
         service.fetch(data={"train": f"{root}/open/a.jsonl"})
 
 
-@pytest.mark.parametrize(
-    "changes", [{"compression": {"type": "quantize"}}, {"data": {"train": {"dataset": "a/b"}, "from_teacher": {}}}]
-)
-def test_what_needs_a_shared_folder_is_refused_on_several_nodes_without_one(s3, tmp_path, changes):
-    refusal = Service(tmp_path, opened(s3.new_prefix())).refusal(resources={"nodes": 2}, **changes)
+def test_what_needs_a_shared_folder_is_refused_on_several_nodes_without_one(s3, tmp_path):
+    data = {"train": {"dataset": "a/b"}, "from_teacher": {}}
+    refusal = Service(tmp_path, opened(s3.new_prefix())).refusal(resources={"nodes": 2}, data=data)
     assert refusal.startswith("resources.nodes: should be 1 with")
 
 

@@ -1,12 +1,14 @@
-"""A real job of two nodes that share no disk, whose storage, model and data are all in a bucket."""
+"""Real jobs of two nodes that share no disk, as their storage is a bucket."""
 
 import pytest
 
 from tests.support.cluster import Cluster, attempt_endings
-from tests.support.rows import write_jsonl
+from tests.support.rows import merged, write_jsonl
 from tests.support.s3 import SECRET_KEY
 from tests.support.servers import wait_until
+from tests.support.training import Run, tiny_spec, train
 from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
+from tests.trainer.compression.twins import LORA, SHARED, assert_same_logits
 
 pytestmark = pytest.mark.slow
 
@@ -50,3 +52,18 @@ def test_a_job_outlives_an_outage_redis_and_its_workers_disk(models, s3, line, t
         assert "attempts/2/model/model.safetensors" in objects
         client.delete(job_id)
         assert s3.keys(root / "jobs") == []
+
+
+def test_two_nodes_calibrate_together_and_train_as_one_machine_does(models, s3, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    cluster = Cluster(tmp_path, allowed_roots=models("llama"))
+    cluster.settings["storage"] = cluster.api.environment["TUNEYARD_STORAGE"] = str(s3.new_prefix())
+    spec = tiny_spec(models("llama"), data, compression=SHARED, adapter=LORA)
+    with cluster:
+        client = cluster.client
+        for name in ("first", "second"):
+            cluster.add_worker(cache=tmp_path / name, cpu_slots=1)
+        job = client.submit(merged(spec, {"data": {"train": client.upload(data).id}, "resources": {"nodes": 2}}))
+        assert client.wait(job.id).status == "succeeded"
+        client.download(job.id, tmp_path / "download")
+    assert_same_logits(Run(tmp_path / "download", None).model(), train(spec, tmp_path / "alone").model())

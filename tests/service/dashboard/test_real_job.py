@@ -73,6 +73,8 @@ def test_each_tab_shows_what_the_trainer_wrote(browser, models, tmp_path):
         stages = [as_shown(report[stage]["eval_perplexity"]) for stage in ("original", "compressed", "trained")]
         expect(page.get_by_role("group", name="Stages").locator("tbody tr")).to_contain_text(stages)
         expect(page.get_by_role("group", name="Stages").locator("td:last-child").last).to_have_text(sides[1])
+        reading = [f"{round(report['speed'][side]['prompt_tokens_per_second']):,}" for side in ("original", "export")]
+        expect(page.get_by_role("region", name="Speed of the original")).to_contain_text(" → ".join(reading))
         tab("Attempts")
         expect(page.get_by_role("region", name="Attempt 1")).to_contain_text("Succeeded after")
         tab("Spec")

@@ -208,7 +208,7 @@ def test_a_multipart_body_gives_its_file_however_it_arrives_and_never_a_part_of_
 
 
 def test_a_resume_is_held_to_what_the_storage_can_do_with_the_new_resources(service, s3):
-    spec = {"model": "a/b", "data": {"train": {"dataset": "a/b"}}, "compression": {"type": "quantize"}}
+    spec = {"model": "a/b", "data": {"train": {"dataset": "a/b"}, "from_teacher": {}}}
     job = f"/jobs/{service.admin.post('/jobs', json=spec).json()['id']}"
     service.admin.post(f"{job}/pause")
     response = service.admin.post(f"{job}/resume", json={"resources": {"nodes": 2}})

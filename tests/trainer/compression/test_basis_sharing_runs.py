@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tests.trainer.compression.twins import (
     INT3,
     LORA,
     PROBE,
+    PUBLISHED,
     SHARED,
     assert_equals_plain_twin,
     assert_same_logits,
@@ -52,7 +54,7 @@ def compressed(models, data, tmp_path_factory):
 )
 def test_each_family_equals_the_published_steps(models, rows, data, out, family, changes, variant):
     base = models(family, **variant)
-    spec = tiny_spec(base, data, compression=SHARED | changes)
+    spec = tiny_spec(base, data, compression=SHARED | PUBLISHED | changes)
     run = train(spec | {"resources": {"gpus_per_node": 2, "zero_stage": 3}}, out)
     assert_equals_plain_twin(run, spec, rows)
 
@@ -68,10 +70,35 @@ def test_each_family_equals_the_published_steps(models, rows, data, out, family,
     assert torch.equal(cached, uncached)
 
 
-def test_each_basis_is_stored_once(compressed):
-    bases = {name.removeprefix("model.layers.") for name in load_file(compressed.output / "model/model.safetensors")}
-    assert {name for name in bases if "q_proj.basis" in name} == {f"{n}.self_attn.q_proj.basis" for n in (0, 2)}
-    assert {name for name in bases if "o_proj.basis" in name} == {f"{n}.self_attn.o_proj.basis" for n in (0, 1, 2)}
+def test_each_basis_is_stored_once_at_the_rank_that_calibration_chose(compressed):
+    stored, found = load_file(compressed.output / "model/model.safetensors"), {}
+    projections = compressed.json("model/config.json")["basis_sharing"]["projections"]
+    for path, each in projections.items():
+        names = [f"model.layers.{block}.{path}" for block in range(0, 3, each["layers_per_basis"])]
+        found[path] = [None if f"{name}.weight" in stored else stored.pop(f"{name}.basis").shape[1] for name in names]
+    assert found == {path: each["ranks"] for path, each in projections.items()}
+    assert not [name for name in stored if name.endswith(".basis")]
+    assert any(None in ranks for ranks in found.values())
+    assert any(len(set(ranks) - {None}) > 1 for ranks in found.values())
+
+
+def test_the_report_has_the_speed_of_both(compressed):
+    speed = compressed.json(runs.COMPRESSION_REPORT)["speed"]
+    assert speed["original"] != speed["export"]
+    assert min(*speed["original"].values(), *speed["export"].values()) > 0
+    assert f"the export reads {speed['export']['prompt_tokens_per_second']:,.0f} tokens a second" in compressed.log
+
+
+def _fail_to_time():
+    from tuneyard.trainer.export import speed
+
+    speed._seconds = None
+
+
+def test_a_timing_that_fails_loses_no_export(models, data, out):
+    spec = tiny_spec(models("llama"), data, compression=INT3 | {"clip": False}, training=NO_STEPS)
+    report = train(spec, out, before=_fail_to_time).json(runs.COMPRESSION_REPORT)
+    assert (report["speed"], "could not be measured (TypeError" in report["notes"][-1]) == (None, True)
 
 
 def test_the_export_fails_loudly_until_the_models_are_imported(compressed):
@@ -98,7 +125,7 @@ def test_users_can_save_it_again_and_cast_it(compressed, tmp_path):
 
 def test_a_newer_format_is_not_guessed_at(compressed, tmp_path):
     folder = shutil.copytree(compressed.output / "model", tmp_path / "model")
-    config = merged(compressed.json("model/config.json"), {"basis_sharing": {"format_version": 2}})
+    config = merged(compressed.json("model/config.json"), {"basis_sharing": {"format_version": 3}})
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="newer release"):
         AutoModelForCausalLM.from_pretrained(folder)
@@ -118,7 +145,10 @@ def test_a_later_job_distils_into_it_with_an_adapter(compressed, models, rows, d
     run = train(spec, out)
     assert_equals_plain_twin(run, spec, rows)
     adapted = {name.split(".", 6)[-1] for name in load_file(out / "adapter/adapter_model.safetensors")}
-    assert adapted == {f"{layer}_proj.coefficients.lora_{side}.weight" for layer in "qv" for side in "AB"}
+    stored = {name.split(".", 4)[-1] for name in load_file(compressed.output / "model/model.safetensors")}
+    layers = {name.removesuffix(".weight") for name in stored if re.fullmatch(r"[qv]_proj.*\.weight", name)}
+    assert {"q_proj.coefficients", "v_proj"} <= layers
+    assert adapted == {f"{layer}.lora_{side}.weight" for layer in layers for side in "AB"}
 
 
 @pytest.mark.parametrize(("family", "adapter"), [("gpt2", LORA | {"targets": ["c_attn"]}), ("qwen2", None)])

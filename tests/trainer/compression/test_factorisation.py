@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.published import assert_matches, exact, reference
-from tuneyard.trainer.compression.factorisation import factorise, rank_for, refit
+from tuneyard.trainer.compression.basis_sharing.factorisation import factorise, rank_for, refit
 
 
 def test_ranks_are_the_authors():

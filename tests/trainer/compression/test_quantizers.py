@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.support.plain_compression import plain_bounds, plain_quantize
 from tests.support.published import assert_matches, exact, reference
-from tuneyard.trainer.compression.calibration import input_gram
+from tuneyard.trainer.compression.calibration.blockwise import input_gram
 from tuneyard.trainer.compression.clipping import clip, search_bounds
 from tuneyard.trainer.compression.packing import pack
 from tuneyard.trainer.compression.quantized_layer import QuantizedLayer

@@ -1,5 +1,6 @@
 """Holding a run with compression or a teacher to the plain loop."""
 
+import re
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from tuneyard.trainer.runtime.result_store import ResultStore
 
 INT3 = {"type": "quantize", "format": "int3", "group_size": 16}
 SHARED = {"type": "basis_sharing", "reduction": 0.3}
+PUBLISHED = {"recipe": "published"}
 DISTILL = {"type": "distill", "gamma": 0.4}
 LORA = {"rank": 4, "alpha": 8}
 PROBE = torch.arange(3, 243, 7)[None]
@@ -65,14 +67,30 @@ def first_adapter(spec, out):
     return {name: saved[key] for key, name in names.items() if "lora_A" in key}
 
 
+@torch.no_grad()
+def _take_calibrated(model, found):
+    """The default recipes have twins of their own. Here, a run is held to what it does with their results."""
+    names, bases = found.names(), {}
+    for name, layer in plain.layers_of(model).items():
+        kind, piece = re.sub(r"\.\d+\.", ".", name), found.get(name) if name in names else {}
+        if f"{name}.factors" in names:
+            bases[kind] = torch.nn.Parameter(found.get(f"{name}.factors")["basis"].clone())
+        if "weight" in piece:
+            plain.matrix(layer).copy_(piece["weight"])
+        elif piece:
+            model.set_submodule(name, plain.PlainFactored(bases[kind], piece["coefficients"], layer.bias))
+
+
 def plain_start(spec, rows, out):
     model, options = load_plain(spec["model"]), spec.get("compression") or {}
-    if options.get("type") == "basis_sharing":
+    found = ResultStore(out / "groundwork/calibration")
+    if options.get("recipe") != "published":
+        _take_calibrated(model, found)
+    elif options["type"] == "basis_sharing":
         percent = round(100 * options["reduction"])
         plain.plain_basis_sharing(model, rows, percent, options.get("layers_per_basis", 2), update=percent >= 40)
-    if options.get("type") == "quantize" and options.get("clip", True):
-        found = ResultStore(out / "groundwork/calibration").get
-        plain.plain_clip(model, rows, options["format"], options["group_size"], found)
+    elif options.get("clip", True):
+        plain.plain_clip(model, rows, options["format"], options["group_size"], found.get)
     if adapter := spec.get("adapter"):
         plain.plain_lora(model, first_adapter(spec, out.with_name("untrained")), adapter["alpha"] / adapter["rank"])
     if options.get("type") == "quantize":

@@ -18,7 +18,7 @@ import torch
 from tests.support.plain_loop import load_plain, plain_train
 from tests.support.rows import merged, read_jsonl, write_jsonl
 from tests.support.training import Run, tiny_spec
-from tests.trainer.compression.twins import DISTILL, INT3, SHARED, plain_start
+from tests.trainer.compression.twins import DISTILL, INT3, PUBLISHED, SHARED, plain_start
 from tuneyard.core import runs
 from tuneyard.core.hardware import visible_gpus
 from tuneyard.trainer.forward import kernels
@@ -114,7 +114,9 @@ def test_a_gpu_run_evaluates_and_resumes(models, data, held_out, tmp_path, out, 
 
 
 @pytest.mark.parametrize(
-    ("compression", "precision"), [(INT3, "fp32"), (SHARED | {"reduction": 0.4}, "bf16")], ids=["int3", "basis"]
+    ("compression", "precision"),
+    [(INT3, "fp32"), (SHARED, "bf16"), (INT3 | PUBLISHED, "fp32"), (SHARED | PUBLISHED | {"reduction": 0.4}, "bf16")],
+    ids=["gptq", "weighted", "clip", "basis"],
 )
 def test_a_gpu_run_generates_calibrates_and_distils(models, data, tmp_path, out, compression, precision):
     base = models("llama", head_dim=32)

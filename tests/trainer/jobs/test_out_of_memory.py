@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from transformers import LlamaConfig
 
 from tests.support.models import VOCABULARY, make_model
+from tests.support.rows import write_jsonl
 from tests.support.training import tiny_spec, train
 from tuneyard.core.errors import RunError, Shortage, Work
 from tuneyard.core.hardware import Machine
@@ -20,7 +22,8 @@ from tuneyard.core.spec import Stage
 from tuneyard.core.spec.parsing import parse_spec
 from tuneyard.trainer.generation.decoding import Request, SeededDraws
 from tuneyard.trainer.generation.generator import Generator
-from tuneyard.trainer.jobs.train.prepare import prepare_run
+from tuneyard.trainer.jobs.train.prepare import fit_check_of, prepare_run
+from tuneyard.trainer.planning.forecast import forecast
 from tuneyard.trainer.runtime.failures import describe_failure, doing
 from tuneyard.trainer.runtime.reporting import Reporter
 
@@ -44,7 +47,7 @@ def prepare(models, data, tmp_path):
             stage=Stage.PREPARE,
             spec=parse_spec(tiny_spec(base, data, **changes)),
             output=tmp_path,
-            locations={str(path): path for path in (base, data)},
+            locations={str(path): path for path in (base, data, tmp_path / "long.jsonl")},
             cache=CacheSettings(folder=tmp_path / "cache", cores=1),
             machines=list(machines),
         )
@@ -67,6 +70,18 @@ def test_calibration_needs_the_whole_model_on_a_gpu_and_no_optimizer(prepare):
     small = Machine(gpu="NVIDIA GeForce RTX 3060", gpu_memory_mib=12_288, host_memory_mib=48 << 10)
     only_compress = {"compression": {"type": "quantize"}, "training": {"max_steps": 0}}
     assert prepare(h100(48), small, **only_compress).too_small == [small]
+
+
+@pytest.mark.parametrize(("kind", "short_gib"), [("quantize", 17.5), ("basis_sharing", 20)])
+def test_an_8b_model_calibrates_on_one_h100_and_a_refusal_names_what_would_fit(prepare, tmp_path, kind, short_gib):
+    rows = write_jsonl(tmp_path / "long.jsonl", [{"input_ids": [row, *[5] * 2047]} for row in range(256)])
+    changes = {"compression": {"type": kind, "calibration": {"data": str(rows)}}, "training": {"max_steps": 0}}
+    lines = forecast(fit_check_of(prepare(**changes)), "H100", 48)
+    least = float(re.search(r"Calibration takes ([\d.]+) GiB a GPU", "\n".join(lines))[1])
+    assert (short_gib < least < 30, "unlikely" in str(lines)) == (True, False)
+    if kind == "quantize":
+        with pytest.raises(RunError, match=r"on each GPU, which has 17.5.* No single change"):
+            prepare(T4.model_copy(update={"gpu_memory_mib": int(short_gib * 1024)}), **changes)
 
 
 def _allocate_too_much(*_, **__):

@@ -15,19 +15,16 @@ from tests.support.plain_compression import all_inputs, layers_of
 from tests.support.plain_loop import example_losses, load_plain
 from tests.support.rows import chat_rows, merged, token_rows, write_jsonl
 from tests.support.training import signal_when, tiny_spec, train
-from tests.trainer.compression.twins import INT3, LORA, SHARED, assert_same_logits, plain_start
+from tests.trainer.compression.calibrating import ONE_RANK
+from tests.trainer.compression.twins import INT3, LORA, PUBLISHED, SHARED, assert_same_logits, plain_start
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode
 from tuneyard.core.runs import Phase
-from tuneyard.trainer.compression.calibration import BlockwiseForward, Calibrator, GramTarget
+from tuneyard.trainer.compression.calibration import Calibrator
+from tuneyard.trainer.compression.calibration.blockwise import BlockwiseForward, GramTarget
 from tuneyard.trainer.modeling.structure import blocks
 
 slow = pytest.mark.slow
-
-
-class OneRank:
-    device = torch.device("cpu")
-    sum = staticmethod(lambda values: values)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2", "opt", "bloom", "lfm2"])
@@ -38,7 +35,7 @@ def test_a_block_at_a_time_sees_what_whole_forward_passes_see_and_runs_each_bloc
     for layer in names:
         layer.register_forward_hook(lambda module, *_: passes.append(module))
     walk = BlockwiseForward(
-        Calibrator(model, [torch.tensor(row["input_ids"]) for row in rows], OneRank, None, shown.append)
+        Calibrator(model, [torch.tensor(row["input_ids"]) for row in rows], ONE_RANK, None, shown.append, 0)
     )
     for number, block in enumerate(blocks(model), 1):
         inside = {names[layer]: layer for layer in block.modules() if layer in names}
@@ -81,7 +78,7 @@ def test_calibration_takes_its_own_data_cut_to_its_length(models, data, tmp_path
     own = token_rows(12, seed=5)
     calibration = {"data": str(write_jsonl(tmp_path / "own.jsonl", own)), "max_length": 20}
     spec = tiny_spec(
-        models("llama"), data, compression=SHARED | {"calibration": calibration}, training={"max_steps": 0}
+        models("llama"), data, compression=SHARED | PUBLISHED | {"calibration": calibration}, training={"max_steps": 0}
     )
     run = train(spec, out)
     assert_same_logits(run.model(), plain_start(spec, [{"input_ids": row["input_ids"][:20]} for row in own], out))
@@ -126,12 +123,13 @@ def pieces_of(out):
 @pytest.mark.parametrize(
     ("compression", "adapter", "stops"),
     [
-        (INT3, LORA, (1, 7)),
-        full(INT3, None, (3,)),
-        (SHARED | {"refit": True}, LORA, (1, 12, 12)),
-        full(SHARED, None, (5,)),
+        (INT3, LORA, (2, 7)),
+        full(INT3 | PUBLISHED, None, (3,)),
+        (SHARED, None, (3, 18, 20)),
+        full(SHARED, LORA, (5,)),
+        full(SHARED | PUBLISHED | {"refit": True}, LORA, (1, 12, 12)),
     ],
-    ids=["clip-lora", "clip", "basis-lora", "basis"],
+    ids=["gptq-lora", "clip", "weighted", "weighted-lora", "basis-lora"],
 )
 def test_stops_in_every_phase_redo_nothing_and_change_nothing(models, tmp_path, out, compression, adapter, stops):
     chats = write_jsonl(tmp_path / "chats.jsonl", chat_rows(40))
@@ -148,7 +146,9 @@ def test_stops_in_every_phase_redo_nothing_and_change_nothing(models, tmp_path, 
         assert pieces_of(out).items() > kept.items()
         kept = pieces_of(out)
     # On other ranks the last bit of a weight may differ, and a quantizer can make a whole level of that.
-    resumed = train(spec | {"resources": {} if compression == INT3 else {"gpus_per_node": 2, "zero_stage": 3}}, out)
+    resumed = train(
+        spec | {"resources": {"gpus_per_node": 2, "zero_stage": 3} if "reduction" in compression else {}}, out
+    )
     assert pieces_of(out) == kept
     assert "Resuming after step 2" in resumed.log
 
@@ -159,16 +159,16 @@ def test_stops_in_every_phase_redo_nothing_and_change_nothing(models, tmp_path, 
 
 
 @slow
-def test_a_damaged_piece_is_made_again_and_another_spec_s_are_not_used(models, rows, data, out):
+def test_a_damaged_piece_is_made_again_and_another_spec_s_are_not_used(models, data, out):
     spec = tiny_spec(models("llama"), data, compression=SHARED, training={"max_steps": 0})
     expected = train(spec, out).model()
-    piece = next((out / runs.PRECOMPUTED / "calibration").iterdir())
-    os.truncate(piece, piece.stat().st_size // 2)
+    for piece in ("layout", "model.layers.0.self_attn.k_proj", "model.layers.0.self_attn.q_proj.factors"):
+        os.truncate(path := out / runs.PRECOMPUTED / f"calibration/{piece}.safetensors", path.stat().st_size // 2)
     assert_same_logits(train(spec, out).model(), expected, 0)
 
     shutil.rmtree(out / runs.MODEL)
     spec = merged(spec, {"model": str(models("llama", initializer_range=0.2))})
-    assert_same_logits(train(spec, out).model(), plain_start(spec, rows, out))
+    assert_same_logits(train(spec, out).model(), train(spec, out.with_name("fresh")).model(), 0)
 
 
 @slow

@@ -2,15 +2,13 @@
 
 import json
 import os
-import weakref
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.support.allocations import Allocations
 from tests.support.grids import full
 from tests.support.training import tiny_spec, train
 from tuneyard.core import runs
@@ -38,36 +36,6 @@ def test_bf16_gradients_are_summed_in_fp32(models, data, out, gradients_of_one_r
     assert (gradients != gradients.bfloat16()).float().mean() > 0.5
     # A sum in bf16 is off by about 2e-3.
     assert (gradients - gradients_of_one_rank).norm() < 1e-6 * gradients.norm()
-
-
-class Allocations(TorchDispatchMode):
-    """The bytes of all tensors that operators have made and that are still alive."""
-
-    def __init__(self):
-        super().__init__()
-        self.now, self.peak, self._known = 0, 0, set()
-
-    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
-        result = operator(*arguments, **options or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                self._count(tensor.untyped_storage())
-        return result
-
-    def _count(self, storage):
-        if id(storage) not in self._known:
-            self._known.add(id(storage))
-            weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
-            self.now += storage.nbytes()
-            self.peak = max(self.peak, self.now)
-
-    def _forget(self, key, size):
-        self._known.discard(key)
-        self.now -= size
-
-    def take_peak(self):
-        peak, self.peak = self.peak, self.now
-        return peak
 
 
 def _measure_the_second_step(report):

@@ -3,21 +3,28 @@
 import logging
 import time
 from functools import partial
+from pathlib import Path
+
+import torch
 
 from tuneyard.core import runs
 from tuneyard.core.files import remove_partials, write_atomically
 from tuneyard.core.runs import GraderScore, JobWarning, Phase, RunRequest, Summary, WarningCode
+from tuneyard.core.spec import ModelOptions
 
-from ...building.model import Recipe
+from ...building.model import DTYPES, Recipe
 from ...checkpoints.state import as_progress, shortfall
 from ...compression.calibration import calibration_store
+from ...compression.report import Speed, Speeds
 from ...export.handover import Handover, scores_at
 from ...export.model_card import ModelCard
-from ...export.writing import export_model, load_model, weights_folder
+from ...export.speed import measure_speed
+from ...export.writing import export_model, load_model, release_memory, weights_folder
 from ...grading.held_out import ORIGINAL, read_graded
 from ...grading.results import write_results
 from ...metrics.plots import draw_plots
 from ...preparation.tracing import public_name
+from ...runtime.failures import first_line
 from ...runtime.reporting import Reporter
 
 log = logging.getLogger(__name__)
@@ -51,8 +58,10 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
     size = export_model(recipe, base, load, checkpoint, handover.tokenizer(output), card, output)
     if assessment is not None:
         report = assessment.report(size)
+        report.speed = _speeds(recipe, base, output, report.notes)
         write_atomically(output / runs.COMPRESSION_REPORT, report.model_dump_json(indent=2))
-        log.info("What compression cost:\n%s", "\n".join([*report.table(), *report.notes]))
+        timed = [report.speed.sentence()] if report.speed else []
+        log.info("What compression cost:\n%s", "\n".join([*report.table(), *timed, *report.notes]))
         if loss := report.grave_loss():
             reporter.warn(WarningCode.COMPRESSION_LOSS, loss)
     summary = _summarise(handover, time.monotonic() - began, graded, reporter.warnings)
@@ -63,6 +72,22 @@ def finish_run(request: RunRequest, reporter: Reporter) -> Summary:
         *(summary.steps, summary.examples, summary.tokens, summary.run_seconds),
     )
     return summary
+
+
+def _speeds(recipe: Recipe, base: Path, output: Path, notes: list[str]) -> Speeds | None:
+    """The export is complete and checked by now, and is not given up for want of a timing."""
+
+    def timed(folder: Path, options: ModelOptions) -> Speed:
+        release_memory()
+        return measure_speed(folder, options, DTYPES[recipe.precision])
+
+    as_exported = ModelOptions(name=runs.MODEL, trust_remote_code=recipe.options.trust_remote_code)
+    try:
+        original, export = timed(base, recipe.options), timed(output / runs.MODEL, as_exported)
+    except Exception as error:
+        notes.append(f"The models' speed could not be measured ({first_line(error)}).")
+        return None
+    return Speeds(threads=torch.get_num_threads(), original=original, export=export)
 
 
 def _on_this_machine(recipe: Recipe, request: RunRequest) -> Recipe:

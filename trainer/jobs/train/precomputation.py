@@ -5,9 +5,11 @@ Its results go under `groundwork/` piece by piece, so that a resumed run does on
 
 import gc
 import logging
+import time
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from transformers import PreTrainedModel
@@ -19,10 +21,10 @@ from tuneyard.core.runs import Phase, Planned, Scores, WarningCode
 from ...building.model import BuiltModel, Recipe, build_model
 from ...building.placing import load_on_main, place
 from ...checkpoints.format import Checkpoint
-from ...compression import compression_method
 from ...compression.calibration import Calibrator, calibration_store
 from ...compression.report import Measurement, Size, weight_bytes
 from ...export.writing import load_model, weights_folder
+from ...generation.generator import free_bytes
 from ...generation.teacher_data import TeacherData
 from ...grading.answering import Answerer
 from ...grading.held_out import ORIGINAL, Examiner, with_grades
@@ -72,7 +74,8 @@ class Precomputation:
 
     def load_student(self, checkpoint: Checkpoint | None) -> BuiltModel:
         """As all that is loaded here, it has yet to be placed. Collective."""
-        load = partial(load_model, self.recipe, checkpoint, self.calibration, self.cache)
+        calibration = self.calibration if self.ranks.is_main else None  # Another node may not have it.
+        load = partial(load_model, self.recipe, checkpoint, calibration, self.cache)
         return load_on_main(load, self.recipe, self._folder(self.recipe), self.ranks)
 
     @property
@@ -105,6 +108,14 @@ class Precomputation:
         gc.collect()
         torch.cuda.empty_cache()
         return run
+
+    def with_decisions(self) -> Self:
+        """With the recipe as calibration has completed it. Collective."""
+        recipe = self.recipe
+        decisions = recipe.decisions or self.ranks.from_main(
+            lambda: recipe.compression_method().decisions(self.calibration)
+        )
+        return replace(self, recipe=recipe.model_copy(update={"decisions": decisions}))
 
     def original(self) -> Measurement:
         return Measurement.model_validate(self.notes.get_note("original"))
@@ -149,10 +160,9 @@ class Precomputation:
     @doing(Work.CALIBRATION)
     def _calibrate(self, run: PreparedRun) -> None:
         assert run.spec.calibration is not None
-        options, examples = run.spec.calibration, run.calibration or run.data.train
-        chosen = examples.sample(options.examples, run.spec.training.seed)
-        tokens = int(examples.lengths[chosen].clip(max=options.max_length).sum())
-        log.info("Calibrating on %d examples, with %d tokens.", len(chosen), tokens)
+        ids = run.calibration_ids(run.spec.calibration)
+        tokens = sum(map(len, ids))
+        log.info("Calibrating on %d examples, with %d tokens.", len(ids), tokens)
         model = place(self._load(self._original), self.ranks)
         if tokens < (widest := max(min(layer.weight.shape) for layer in linear_layers(model).values())):
             self.reporter.warn(
@@ -160,10 +170,11 @@ class Precomputation:
                 f"Calibration has {tokens:,} tokens. That is too few tokens to show what layers of width {widest} are "
                 "given, so quality will suffer. Give more or longer examples in compression.calibration.",
             )
-        calibrator = Calibrator(model, [], self.ranks, self.calibration, partial(self.progress, Phase.CALIBRATING))
-        mine = examples.take(calibrator.my_share(chosen.tolist()))
-        ids = [torch.from_numpy(example.input_ids[: options.max_length]) for example in mine]
-        compression_method(run.spec.compression).calibrate(replace(calibrator, examples=ids))
+        free = min(self.ranks.gather(free_bytes(self.ranks.device, run.host_bytes_per_rank)))
+        progress, began = partial(self.progress, Phase.CALIBRATING), time.monotonic()
+        calibrator = Calibrator(model, ids, self.ranks, self.calibration, progress, free)
+        self.recipe.compression_method().calibrate(calibrator)
         pieces = calibrator.finished()
+        log.info("Calibration took %.1f s.", time.monotonic() - began)
         if self.ranks.is_main:
             self.notes.put_note("calibration", sorted(pieces))

@@ -66,6 +66,8 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
 
     precomputation = Precomputation(recipe, output, request.cache.folder, ranks, reporter, records)
     run = precomputation.complete(run)
+    precomputation = precomputation.with_decisions()
+    recipe = precomputation.recipe
     if not is_finished(run, state):
         _train(run, precomputation, checkpoint, state, started, request.writers)
     elif ranks.is_main:

@@ -21,9 +21,18 @@ def with_first_defaults(spec: Document) -> Document:
         "training": {"epochs": 1, "batch_size": 32},
         "evaluation": {"metric": "eval_objective" if is_distilled else "eval_loss", "graders": []},
     }
-    if (spec.get("compression") or {}).get("type") == "quantize":
-        defaults["compression"] = {"format": "int2", "group_size": 128}
+    if compression := spec.get("compression"):
+        defaults["compression"] = first_compression(compression)
     return dict(_filled(spec, defaults))
+
+
+def first_compression(options: Document) -> Document:
+    """The same for a spec's `compression` alone."""
+    defaults: dict[str, Document] = {
+        "quantize": {"format": "int2", "group_size": 128, "recipe": "published"},
+        "basis_sharing": {"recipe": "published"},
+    }
+    return defaults.get(options.get("type", ""), {}) | options
 
 
 def as_first_read(spec: AnySpec) -> AnySpec:

@@ -21,7 +21,8 @@ _ADVICE = {
     Work.GENERATION: "Each rank needs the whole teacher and one prompt's cache. Resume it with larger {devices}, or "
     "use a smaller teacher, a lower data.from_teacher.max_new_tokens or a lower data.max_length.",
     Work.CALIBRATION: "Each rank needs the whole original model and one example, so more ranks would not help. Resume "
-    "it with larger {devices}, or use a lower compression.calibration.max_length or a smaller model.",
+    "it with larger {devices}, or use a lower compression.calibration.max_length, the published "
+    "compression.recipe or a smaller model.",
     Work.FORWARD_BACKWARD: "Resume it with more or larger {devices}, or use a lower data.max_length, LoRA or a smaller "
     "model.",
     Work.EVALUATION: "Resume it with larger {devices}, or use a lower data.max_length or a smaller model.",

@@ -40,7 +40,7 @@ class _Method(Section):
 
 
 class Quantize(_Method):
-    """BitDistiller's quantization-aware training."""
+    """Weights in a few bits, with BitDistiller's quantization-aware training."""
 
     published_learning_rate: ClassVar[float] = 8e-6
     milder = "more bits or smaller groups"
@@ -55,9 +55,11 @@ class Quantize(_Method):
     """How many weights share a scale, or -1 for a whole row. It must divide every layer's input size. `auto` is the
     first of 128, 64 and 32 that does, otherwise the largest from 16 to 128, otherwise -1."""
     clip: bool = True
-    """Before training, clip each group to the range with the least rounding error."""
+    """Calibrate before training, by the `recipe`. False is plain rounding."""
+    recipe: Literal["gptq", "published"] = "gptq"
+    """`gptq` has each layer make up for the rounding errors before it. `published` is BitDistiller's clipping."""
     calibration: Calibration = Calibration()
-    """The examples that clipping uses."""
+    """The examples that the recipe uses."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -81,8 +83,11 @@ class BasisSharing(_Method):
     """The fraction of the blocks' matrix parameters to remove."""
     layers_per_basis: Count = 2
     """How many blocks share a basis. A shorter last group keeps the same rank, so it saves less."""
+    recipe: Literal["weighted", "published"] = "weighted"
+    """`weighted` keeps what the loss depends on, and chooses each group's rank. `published` is the authors' method."""
     refit: Switch = "auto"
-    """Refit the coefficients to the compressed model's own inputs. `auto` does so from a reduction of 0.4."""
+    """Refit the coefficients to the compressed model's own inputs. `auto` does so, but with the `published` recipe
+    only from a reduction of 0.4."""
     export: Literal["shared", "dense"] = "shared"
     """`dense` multiplies the factors out, for runtimes that know only the original architecture."""
     calibration: BasisCalibration = BasisCalibration()
@@ -94,7 +99,9 @@ class BasisSharing(_Method):
 
     @property
     def refits(self) -> bool:
-        return self.reduction >= _REFIT_FROM_REDUCTION if self.refit == "auto" else self.refit
+        if self.refit != "auto":
+            return self.refit
+        return self.recipe == "weighted" or self.reduction >= _REFIT_FROM_REDUCTION
 
 
 Compression = Annotated[Quantize | BasisSharing, ByType()]

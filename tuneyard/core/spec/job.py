@@ -232,5 +232,4 @@ class Spec(BaseSpec):
 
     @property
     def keys_needing_shared_folder(self) -> list[str]:
-        used = {"compression": self.calibration, "data.from_teacher": self.data.from_teacher}
-        return [key for key, section in used.items() if section is not None]
+        return [] if self.data.from_teacher is None else ["data.from_teacher"]

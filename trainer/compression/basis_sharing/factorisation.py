@@ -21,11 +21,33 @@ def rank_for(inputs: int, outputs: int, layers: int, reduction: float) -> int:
 def factorise(weights: Tensor, gram: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """The basis and coefficients of that rank whose outputs are nearest to W's, on inputs with this X'X."""
     _, _, directions = torch.linalg.svd(_whitening(gram) @ weights, full_matrices=False)
-    coefficients = directions[:rank]
-    # Signs are arbitrary and differ between devices, but an adapter's training depends on them.
-    coefficients = coefficients * coefficients.gather(1, coefficients.abs().argmax(1, keepdim=True)).sign()
+    coefficients = directions[:rank] * _signs(directions[:rank])
     # With SW = UDV', the published basis is inverse(S) U D, which is W V and needs no inverse.
     return weights @ coefficients.T, coefficients
+
+
+def _signs(coefficients: Tensor) -> Tensor:
+    """They are arbitrary and differ between devices, but an adapter's training depends on them."""
+    return coefficients.gather(1, coefficients.abs().argmax(1, keepdim=True)).sign()
+
+
+def weighted_directions(near: Tensor, passed: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For G = `near` and WHW' = `passed`: what each direction adds to trace(W'GWH), falling, and two matrices.
+
+    Their product P is of that rank, and PW is the nearest to W by that measure. With G = S'S and H = R'R, this is the
+    SVD of SWR', found from its smaller side.
+    """
+    whitening = torch.linalg.cholesky(near, upper=True)
+    squares, directions = torch.linalg.eigh(whitening @ passed @ whitening.T)
+    kept = directions.flip(1)[:, :rank]
+    return squares.flip(0).clamp_min(0), torch.linalg.solve_triangular(whitening, kept, upper=True), kept.T @ whitening
+
+
+def with_plain_coefficients(basis: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    """The same product, with rows of length 1 as the published factors have, so that learning rates mean the same."""
+    scales = coefficients.norm(dim=1, keepdim=True) * _signs(coefficients)
+    scales = scales.where(scales != 0, 1)
+    return basis * scales.T, coefficients / scales
 
 
 def _whitening(gram: Tensor) -> Tensor:

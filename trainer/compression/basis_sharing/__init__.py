@@ -1,21 +1,25 @@
 """Basis Sharing as a compression method: calibrate, factorise, refit, and export each basis once."""
 
+import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tuneyard.core.errors import ErrorCode, RunError
 from tuneyard.core.spec import BasisSharing
 from tuneyard.models._architectures import factorised_config
-from tuneyard.models._layers import Group, Layout, Projection, factorise_layers, weight_matrix
+from tuneyard.models._layers import Layout, Projection, factorise_layers, weight_matrix
 
-from ..runtime.result_store import ResultStore
-from .calibration import BlockwiseForward, Calibrator, GramTarget
-from .factorisation import factorise, rank_for, refit
-from .method import Method
+from ...runtime.result_store import ResultStore
+from ..calibration import Calibrator, memory
+from ..method import Method
+from . import published, weighted
+from .factorisation import rank_for
+from .groups import install
+
+log = logging.getLogger(__name__)
 
 
 class _Family(NamedTuple):
@@ -47,10 +51,16 @@ class BasisSharingMethod(Method):
     def __init__(self, options: BasisSharing) -> None:
         self._options = options
         self._layout = Layout("", {})
+        self._chosen: Layout | None = None  # By calibration.
         # What the dense export fills in again. Their weights are let go of.
         self._replaced: dict[str, torch.nn.Module] = {}
 
+    @property
+    def _is_weighted(self) -> bool:
+        return self._options.recipe == "weighted"
+
     def _plan(self, model: PreTrainedModel) -> Layout:
+        """The published ranks. Those that calibration chooses add up to no more."""
         options, family = self._options, _FAMILIES.get(model.config.model_type)
         if family is None or not type(model).__module__.startswith("transformers.models."):
             supported = ", ".join(_FAMILIES)
@@ -63,8 +73,8 @@ class BasisSharingMethod(Method):
         for path in family.shared + family.private:
             layers = options.layers_per_basis if path in family.shared else 1
             outputs, inputs = weight_matrix(model.get_submodule(f"{family.blocks}.0.{path}")).shape
-            projections[path] = Projection(layers, rank_for(inputs, outputs, layers, options.reduction))
-            if projections[path].rank == 0:
+            projections[path] = Projection(layers, [rank := rank_for(inputs, outputs, layers, options.reduction)])
+            if rank == 0:
                 message = f"compression.reduction is {options.reduction}, which leaves nothing of {path}. Lower it."
                 raise RunError(ErrorCode.INVALID_SPEC, message)
         return Layout(family.blocks, projections)
@@ -78,66 +88,59 @@ class BasisSharingMethod(Method):
                 "The model would be no smaller, because its last group of layers is short and keeps a full group's "
                 "rank. Raise compression.reduction, or use a layers_per_basis that divides the number of layers.",
             )
-        ranks = ", ".join(f"{path} {projection.rank}" for path, projection in self._layout.projections.items())
-        lines = [f"Basis Sharing turns {before:,} parameters into {skeleton.num_parameters():,}. Ranks: {ranks}."]
+        change = f"Basis Sharing turns {before:,} parameters into"
+        lines = [
+            f"{change} at most {skeleton.num_parameters():,}. Calibration chooses the ranks."
+            if self._is_weighted
+            else f"{change} {skeleton.num_parameters():,}. Ranks: {_ranks_of(self._layout)}."
+        ]
         if self._options.export == "dense":
             lines.append('The export will hold the products at full size, since compression.export is "dense".')
         return lines
 
+    def calibration_need(self, widths: memory.Widths, lengths: list[int]) -> memory.CalibrationNeed:
+        options, (blocks, width, mlp_width) = self._options, widths[:3]
+        span, longest = options.layers_per_basis, max(lengths)
+        # The planner counts the compressed model's weights, and this is what the original has more.
+        removed = options.reduction * blocks * (4 * width + 3 * mlp_width) * width * widths.bytes_per_value
+        solving = 32 * span * width * mlp_width  # A group's weights in float64, and their factors.
+        if not self._is_weighted:
+            grams = (8 * span + 32) * mlp_width**2 + memory.block_bytes(widths, longest)
+            return memory.CalibrationNeed(removed + grams + solving, memory.hidden_state_bytes(widths, sum(lengths)))
+        sums = 8 * (5 + 2 * span) * width**2  # Of one run of blocks. More room only saves passes.
+        passing = sums + max(memory.backward_bytes(widths, longest, recomputes=True), solving + 48 * width**2)
+        if not options.refits:
+            return memory.CalibrationNeed(removed + passing)
+        refitting = memory.sequential_need(widths, [min(each, weighted.REFIT_TOKENS) for each in lengths])
+        return refitting._replace(device=removed + max(passing, refitting.device))
+
     def calibrate(self, calibrator: Calibrator) -> None:
-        groups = list(self._plan(calibrator.model).groups(calibrator.model))
-        span = self._options.layers_per_basis
-        stops = sorted({group.blocks.stop for group in groups if len(group.blocks) == span} | {groups[-1].blocks.stop})
-        stages = {
-            stop: [group for group in groups if start < group.blocks.stop <= stop]
-            for start, stop in zip([0, *stops], stops, strict=False)
-        }
-        self._factorise(calibrator, BlockwiseForward(calibrator, of=1 + self._options.refits), stages)
-        if self._options.refits:
-            self._refit(calibrator, BlockwiseForward(calibrator, number=1, of=2), stages)
+        layout, refits = self._plan(calibrator.model), self._options.refits
+        if self._is_weighted:
+            log.info("Ranks: %s.", _ranks_of(weighted.calibrate(calibrator, layout, self._chosen, refits=refits)))
+        else:
+            published.calibrate(calibrator, layout, refits=refits)
 
-    def _factorise(self, calibrator: Calibrator, forward: BlockwiseForward, stages: dict[int, list[Group]]) -> None:
-        model, finished = calibrator.model, calibrator.finished()
-        for stop, groups in stages.items():
-            missing = [group for group in groups if _factors(group) not in finished]
-            targets = {_factors(group): _gram_target(model, group) for group in missing}
-            grams = forward.measure(stop, targets) if missing else {}
-            for group in calibrator.my_share(missing):
-                forward.report()
-                weights = _side_by_side([model.get_submodule(name) for name in group.names])
-                basis, coefficients = factorise(weights, grams[_factors(group)][0], group.rank)
-                factors = {"basis": basis.to(model.dtype), "coefficients": coefficients.to(model.dtype)}
-                calibrator.result_store.put(_factors(group), factors)
+    def decisions(self, result_store: ResultStore) -> dict[str, Any]:
+        return weighted.stored_layout(result_store).to_config() if self._is_weighted else {}
 
-    def _refit(self, calibrator: Calibrator, forward: BlockwiseForward, stages: dict[int, list[Group]]) -> None:
-        """All inputs are those of the model as it was factorised: no refitted layer is put in it."""
-        model, result_store, finished = calibrator.model, calibrator.result_store, calibrator.finished()
-        for stop, groups in stages.items():
-            missing = [group for group in groups if _refitted(group) not in finished]
-            originals = {name: model.get_submodule(name) for group in missing for name in group.names}
-            targets = {}
-            for group in groups:
-                inputs = _gram_target(model, group).inputs
-                layers = _install(model, group, result_store.get(_factors(group)))
-                if group in missing:
-                    targets[_refitted(group)] = GramTarget(layers, inputs, inputs)
-            grams = forward.measure(stop, targets) if missing else {}
-            for group in calibrator.my_share(missing):
-                forward.report()
-                weights = _side_by_side([originals[name] for name in group.names])
-                factors = {name: factor.to(weights) for name, factor in result_store.get(_factors(group)).items()}
-                coefficients = refit(weights, grams[_refitted(group)][0], **factors)
-                result_store.put(_refitted(group), {"coefficients": coefficients.to(model.dtype)})
+    def follow(self, decisions: dict[str, Any]) -> None:
+        self._chosen = Layout.from_config(decisions)
 
+    @torch.no_grad()
     def transform(self, model: PreTrainedModel, result_store: ResultStore | None) -> None:
-        self._layout = self._plan(model)
+        even, refits = self._plan(model), self._options.refits
+        self._layout = self._chosen or even
+        if result_store is not None and refits:
+            for name in self._layout.whole_layers(model):
+                weight_matrix(model.get_submodule(name)).copy_(result_store.get(name)["weight"])
+        stored_factors = weighted.stored_factors if self._is_weighted else published.stored_factors
         for group in list(self._layout.groups(model)):
             replaced = {name: model.get_submodule(name) for name in group.names}
             if result_store is None:
                 factorise_layers(model, group)
             else:
-                refitted = result_store.get(_refitted(group)) if self._options.refits else {}
-                _install(model, group, result_store.get(_factors(group)) | refitted)
+                install(model, group, stored_factors(result_store, group, refits=refits))
             for layer in replaced.values():
                 layer.weight = torch.nn.Parameter(torch.empty_like(layer.weight, device="meta"))
             self._replaced |= replaced
@@ -164,29 +167,6 @@ class BasisSharingMethod(Method):
         return [advice] if self._options.export == "shared" else []
 
 
-def _factors(group: Group) -> str:
-    return group.names[0]
-
-
-def _refitted(group: Group) -> str:
-    return f"{group.names[0]}.refitted"
-
-
-def _gram_target(model: PreTrainedModel, group: Group) -> GramTarget:
-    layers = [model.get_submodule(name) for name in group.names]
-    inputs = weight_matrix(layers[0]).shape[1]
-    return GramTarget(layers, inputs, inputs)
-
-
-def _side_by_side(layers: list[torch.nn.Module]) -> Tensor:
-    return torch.cat([weight_matrix(layer).detach() for layer in layers]).T.double()
-
-
-@torch.no_grad()
-def _install(model: PreTrainedModel, group: Group, factors: dict[str, Tensor]) -> list[torch.nn.Module]:
-    layers = factorise_layers(model, group)
-    assert layers[0].basis is not None
-    layers[0].basis.copy_(factors["basis"])
-    for layer, coefficients in zip(layers, factors["coefficients"].chunk(len(layers), dim=1), strict=True):
-        layer.coefficients.weight.copy_(coefficients.T)
-    return list(layers)
+def _ranks_of(layout: Layout) -> str:
+    ranks = {path: " ".join(str(rank or "whole") for rank in each.ranks) for path, each in layout.projections.items()}
+    return ", ".join(f"{path} {listed}" for path, listed in ranks.items())
