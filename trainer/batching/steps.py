@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tuneyard.core.spec import GrpoLoss, Spec
+from tuneyard.core.spec import Spec
 
 Indices = NDArray[np.int64]
 
@@ -21,7 +21,7 @@ class StepPlan:
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
         training = spec.training
         self.batch_size = int(training.batch_size)
-        self._repeats = spec.loss.updates if isinstance(spec.loss, GrpoLoss) else 1  # Steps on each batch.
+        self._repeats = spec.loss.steps_per_batch
         self._batches = math.ceil(len(group_starts) / self.batch_size)
         self.steps_per_epoch = self._batches * self._repeats
         # Rounded first, so that 1.1 epochs of 10 steps are 11 steps and not 12.

@@ -30,6 +30,10 @@ class _Loss(Section):
         """Whether its teacher is the job's own model, before compression."""
         return False
 
+    @property
+    def steps_per_batch(self) -> int:
+        return 1
+
 
 class CrossEntropyLoss(_Loss):
     """The usual loss, and the one that is meant when there is no `type`."""
@@ -216,6 +220,10 @@ class GrpoLoss(_Loss):
     """How many times to try other prompts in the place of a group whose rewards are all equal."""
     signal_patience: Count = 25
     """Fail if, in this many steps from the start, no group's rewards have differed."""
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.updates
 
     @model_validator(mode="before")
     @classmethod
