@@ -4,9 +4,10 @@ import pytest
 import yaml
 
 from tests.support.cluster import Cluster, are_gone, attempt_endings, planting
-from tests.support.rows import write_jsonl
+from tests.support.plain_loop import assert_equals_plain_loop
+from tests.support.rows import token_rows, write_jsonl
 from tests.support.servers import FORKED, Command, wait_until
-from tests.support.training import tiny_spec
+from tests.support.training import Run, tiny_spec
 from tests.support.twins import ROWS, assert_trained_as_the_plain_loop, long_spec
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,23 @@ def test_train_too_starts_again_smaller(models, tmp_path):
     with command:
         assert command.wait() == 0
     assert "starts again with gradient_checkpointing true" in command.output
+
+
+def test_a_restart_splits_a_long_example_between_the_ranks(models, tmp_path):
+    base, rows = models("llama", max_position_embeddings=2048), token_rows(4, longest=2000)
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    resources = {"gpus_per_node": 2, "micro_batch_tokens": 256, "gradient_checkpointing": True}
+    changes = {"training": {"batch_size": 1}, "checkpoint": {"every_steps": 1}, "resources": resources}
+    spec = tiny_spec(base, "rows.jsonl", name="run", **changes)
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
+    (tmp_path / "run.too-long").touch()
+    command = Command(["train", "spec.yaml", "--output", "out"], tmp_path, FORKED)
+    command.environment |= planting(tmp_path)
+    with command:
+        assert command.wait() == 0, command.output
+    before, _, after = command.output.partition("starts again with sequence_parallel 2")
+    assert ("each shared by" in before, "each shared by 2 ranks" in after, "Resuming" in after) == (False, True, True)
+    assert_equals_plain_loop(Run(tmp_path / "out", None), base, rows, spec)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,9 @@ def _plant(request):
                 pass
         if take("crawl"):
             _slow_the_next_step(float(flag("crawl-seconds").read_text()))
-        if flag("greedy").exists() and changes["step"] >= 3 and spec["resources"]["gradient_checkpointing"] is not True:
+        is_greedy = flag("greedy").exists() and spec["resources"]["gradient_checkpointing"] is not True
+        is_too_long = flag("too-long").exists() and spec["resources"]["sequence_parallel"] != 2
+        if (is_greedy or is_too_long) and changes["step"] >= 3:
             sys.modules["torch"].empty(1 << 60, dtype=sys.modules["torch"].uint8)
 
     Reporter.advance = advance_with_faults

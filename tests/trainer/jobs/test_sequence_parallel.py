@@ -52,6 +52,16 @@ def test_token_losses(models, rows, data, out, family, shape, resources, changes
     assert_equals_plain_twin(run, spec, rows)
 
 
+def test_an_extended_context_trains_as_on_one_rank(models, tmp_path):
+    rows = token_rows(6, longest=500)
+    assert max(len(row["input_ids"]) for row in rows) > 2 * 128
+    spec = tiny_spec(models("llama"), write_jsonl(tmp_path / "rows.jsonl", rows), training={"batch_size": 2})
+    spec["model"] = {"name": spec["model"], "context": {"length": 512}}
+    run = train(spec | {"resources": on(2, 2, 3)}, tmp_path / "split")
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+    assert_equals_plain_loop(run, models("llama"), rows, spec, max_position_embeddings=512, rope_parameters=rope)
+
+
 def test_distillation_from_a_teacher_with_other_heads(models, rows, data, out):
     loss = {"type": "distill", "divergence": "tlsd", "teacher": str(models("mistral", **NINE_HEADS))}
     spec = tiny_spec(models("llama"), data, loss=loss, resources=on(2, 2, 3))
