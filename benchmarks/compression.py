@@ -65,10 +65,9 @@ class Bench:
         result = "compression_report.json" if "compression" in spec else "summary.json"
         return json.loads((output / result).read_text())
 
-    def calibration_seconds(self, name: str) -> float:
-        return sum(
-            map(float, re.findall(r"Calibration took ([\d.]+) s", (self.folder / name / "train.log").read_text()))
-        )
+
+def calibration_seconds(output: Path) -> float:
+    return sum(map(float, re.findall(r"Calibration took ([\d.]+) s", (output / "train.log").read_text())))
 
 
 def case_spec(case: str, model: str, options: argparse.Namespace) -> tuple[Spec, float]:
@@ -100,7 +99,7 @@ def rows(bench: Bench, options: argparse.Namespace) -> Iterator[str]:
         yield (
             f"| {case if case.startswith('int') else f'Basis Sharing, {case}%'} | {size_of(trained)} "
             f"| {compressed['eval_perplexity']:,.2f} | {trained['eval_perplexity']:,.2f} "
-            f"| {bench.calibration_seconds(case):.0f} | {', '.join(f'{each:.2f}' for each in speeds)} |"
+            f"| {calibration_seconds(bench.folder / case):.0f} | {', '.join(f'{each:.2f}' for each in speeds)} |"
         )
 
 

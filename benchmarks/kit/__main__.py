@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from benchmarks.bench import versions
-from benchmarks.kit import experiments, gpu_tests, longest, preferences, real_job, rewards, table
+from benchmarks.kit import calibration, experiments, gpu_tests, longest, preferences, real_job, rewards, table
 from benchmarks.kit.findings import Finding, Item, Report
 from benchmarks.kit.forks import forking
 from benchmarks.kit.setting import ROOT, Kit
@@ -27,7 +27,7 @@ STAGES = {
     1: ("A real job, and the headline", [*real_job.ITEMS, *table.HEADLINE]),
     2: ("The GPU tests", gpu_tests.ITEMS),
     3: ("Ideas for speed, with and without", experiments.ITEMS),
-    4: ("The other measures", [*table.ITEMS, *preferences.ITEMS, *rewards.ITEMS, *longest.ITEMS]),
+    4: ("The other measures", [*table.ITEMS, *preferences.ITEMS, *rewards.ITEMS, *longest.ITEMS, *calibration.ITEMS]),
 }
 _MINUTES = 9.25  # With the start and the clearing up, under ten.
 

@@ -133,6 +133,9 @@ class Quantization(Method):
         if fitted:
             rounder = Rounder(self._quantizer, self._group_size, calibrator.model.dtype)
             fit_in_order(calibrator.part(midway, 1), fitted, rounder)
+            # Such as those outside the blocks. With a piece for each layer, a lost one cannot go unnoticed.
+            passed_over = calibrator.my_share(sorted(fitted.keys() - calibrator.finished()))
+            calibrator.keep({name: {"weight": weight_matrix(fitted[name]).detach()} for name in passed_over})
 
     def _search_clipping(self, calibrator: Calibrator, by_block: list[dict[str, torch.nn.Module]]) -> None:
         forward, finished = BlockwiseForward(calibrator), calibrator.finished()
@@ -158,8 +161,7 @@ class Quantization(Method):
             for name, layer in layers.items():
                 clip(weight_matrix(layer), **result_store.get(stored_name(name, stored)))
         for name, layer in self._fitted(model).items():
-            if name in stored:  # The others, such as those outside the blocks, are rounded as they are.
-                weight_matrix(layer).copy_(result_store.get(name)["weight"])
+            weight_matrix(layer).copy_(result_store.get(name)["weight"])
 
     def wrap(self, model: PreTrainedModel) -> None:
         dtype = model.dtype

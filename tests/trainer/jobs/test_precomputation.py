@@ -171,6 +171,25 @@ def test_a_damaged_piece_is_made_again_and_another_spec_s_are_not_used(models, d
     assert_same_logits(train(spec, out).model(), train(spec, out.with_name("fresh")).model(), 0)
 
 
+def _calibrate_otherwise():
+    """As other hardware does, by less."""
+    from tuneyard.trainer.compression.basis_sharing import sensitivity
+    from tuneyard.trainer.compression.calibration import sequential
+
+    sequential._DAMPING = sensitivity._DAMPING = 100
+
+
+@slow
+@pytest.mark.parametrize(("compression", "adapter"), [(INT3, LORA), (SHARED, None), full(SHARED, LORA)], ids=str)
+def test_a_run_that_lost_its_calibration_keeps_its_weights_and_ranks(models, data, tmp_path, out, compression, adapter):
+    spec = tiny_spec(models("llama"), data, compression=compression, adapter=adapter)
+    train(spec, out, before=partial(signal_when, Phase.TRAINING, 2), must_finish=False)
+    shutil.rmtree(out / runs.PRECOMPUTED)
+    resumed = train(spec, out, before=_calibrate_otherwise)
+    assert "Resuming after step 2" in resumed.log
+    assert_same_logits(resumed.model(), train(spec, tmp_path / "unbroken").model())
+
+
 @slow
 def test_a_changed_teacher_is_refused_on_resume(models, data, tmp_path, out):
     moved = shutil.copytree(models("gpt2"), tmp_path / "moved")

@@ -109,6 +109,12 @@ class Precomputation:
         torch.cuda.empty_cache()
         return run
 
+    def take_calibration_from(self, checkpoint: Checkpoint) -> None:
+        """An adapter fits the very weights that it was trained on. Calibrating again could round them another way."""
+        if self.ranks.is_main and (carried := checkpoint.calibration) is not None:
+            for name in carried.names() - self.calibration.names():
+                self.calibration.put(name, carried.get(name))
+
     def with_decisions(self) -> Self:
         """With the recipe as calibration has completed it. Collective."""
         recipe = self.recipe

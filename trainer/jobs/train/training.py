@@ -65,6 +65,8 @@ def train(request: RunRequest, scratch: Path, reporter: Reporter) -> None:
     reporter.advance(Phase.LOADING, step=state.step, loss=state.last_loss, reward=state.last_reward, **held_out)
 
     precomputation = Precomputation(recipe, output, request.cache.folder, ranks, reporter, records)
+    if checkpoint is not None:
+        precomputation.take_calibration_from(checkpoint)
     run = precomputation.complete(run)
     precomputation = precomputation.with_decisions()
     recipe = precomputation.recipe
