@@ -1,13 +1,21 @@
 """Compiling a model's blocks, so that no micro-batch's size calls for a new graph while all ranks wait."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch.fx.experimental import _config as shapes
 
+# Up to this many kinds of block, compiling is expected to repay its time.
+FEW_KINDS = 4
 
-def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
+
+def count_kinds(blocks: Iterable[torch.nn.Module]) -> int:
+    """Blocks whose weights differ in shape take graphs of their own, as do most with ranks chosen by calibration."""
+    return len({tuple(parameter.shape for parameter in block.parameters()) for block in blocks})
+
+
+def compile_blocks(blocks: Sequence[torch.nn.Module]) -> None:
     import torch._inductor.config as inductor
 
     # Or sizes that happen to be equal in the first micro-batch are taken for one, and compiled again when they part.
@@ -15,7 +23,9 @@ def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
     # Or it fuses a norm's two sums only between certain token counts, and compiles again on crossing each.
     inductor.triton.mix_order_reduction_non_strict_mode = True
     # Training, evaluation, a teacher and each kind of block take a graph each.
-    torch._dynamo.config.recompile_limit = 64
+    limit = max(torch._dynamo.config.recompile_limit, 16 * max(FEW_KINDS, count_kinds(blocks)))
+    torch._dynamo.config.recompile_limit = limit
+    torch._dynamo.config.accumulated_recompile_limit = 4 * limit
     # No rank may leave the compiled path alone; `fallbacks.py` says why.
     torch._dynamo.config.suppress_errors = False
     torch._dynamo.config.fail_on_recompile_limit_hit = True

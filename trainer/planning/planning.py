@@ -10,6 +10,7 @@ from tuneyard.core.spec import GrpoLoss, Resources
 
 from ..batching.bundles import repeated_share
 from ..batching.loader import Loader
+from ..forward.compiling import FEW_KINDS
 from ..preparation.prepared import PreparedRun
 from .budget import MemoryBudget
 from .long_examples import LongStep, long_steps
@@ -127,7 +128,8 @@ def all_plans(wanted: Resources, job: Workload, *, on_gpu: bool) -> list[Executi
     recomputing = [False, True] if wanted.gradient_checkpointing == "auto" else [wanted.gradient_checkpointing]
     if not job.size.can_recompute:
         recomputing = [False]
-    compiled = on_gpu if wanted.compile == "auto" else wanted.compile
+    has_few_kinds = all(each.block_kinds <= FEW_KINDS for each in (job.size, *job.size.extra_models))
+    compiled = on_gpu and has_few_kinds if wanted.compile == "auto" else wanted.compile
     # DeepSpeed's default would give an adapter of a few megabytes a gigabyte.
     bucket = min(1 << job.size.trainable.bit_length(), 1 << (28 if on_gpu else 24))
     steps = long_steps(wanted, job, on_gpu=on_gpu)

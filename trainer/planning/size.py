@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from ..building.model import BuiltModel
 from ..compression.quantized_layer import QuantizedLayer
+from ..forward.compiling import count_kinds
 from ..forward.probe import has_token_wise_mlps
 from ..modeling.adapter import adapted_experts
 from ..modeling.config import Heads, attention_heads, setting
@@ -31,6 +32,7 @@ class ModelSize:
     trains_head: bool
     can_recompute: bool = True
     can_tile: bool = True  # Its MLPs.
+    block_kinds: int = 1
     four_bit: int = 0  # Of the parameters.
     rounded: int = 0  # Those of quantized layers, which have a rounded copy.
     adapted_experts: int = 0  # In the block that has the most. Each micro-batch adds the adapter to a copy of them.
@@ -116,6 +118,7 @@ def _size(model: PreTrainedModel, frozen: tuple[int, ...] = (), **others: Any) -
         # The rows that an adapter trains take the whole head's gradient too.
         trains_head=any(each.requires_grad for each in model.get_output_embeddings().parameters()),
         can_recompute=model.supports_gradient_checkpointing,
+        block_kinds=count_kinds(text_blocks),
         can_tile=has_token_wise_mlps(model),
         **others,
     )

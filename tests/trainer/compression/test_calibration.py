@@ -13,6 +13,8 @@ from tests.trainer.compression.calibrating import calibrate, method_of
 from tests.trainer.compression.twins import INT3, LORA, PUBLISHED, SHARED, assert_same_logits
 from tuneyard.trainer.compression.calibration.memory import widths_of
 
+pytestmark = pytest.mark.slow
+
 RECIPES = {"gptq": INT3, "clip": INT3 | PUBLISHED, "weighted": SHARED, "refit": SHARED | PUBLISHED | {"refit": True}}
 
 
@@ -23,7 +25,6 @@ def test_progress_only_rises(options, tmp_path):
     assert (shown[0], 0.8 < shown[-1] <= 1, len(set(shown)) > 10) == (0, True, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", RECIPES.values(), ids=RECIPES)
 def test_the_estimate_covers_what_is_allocated_and_is_not_far_above(options, tmp_path):
     shape = {"hidden_size": 128, "intermediate_size": 448, "vocab_size": 4096, "num_hidden_layers": 4}
@@ -47,7 +48,6 @@ def _only_the_first_rank_has_the_folder():
         ResultStore.get = ResultStore.put = ResultStore.names = ResultStore.get_note = None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["gptq", full("clip"), "weighted", "refit"])
 def test_three_ranks_without_a_shared_folder_calibrate_as_one_does(models, data, tmp_path, recipe):
     calibration = {"calibration": {"examples": 8 if recipe != "gptq" else 2}}  # With 2, one rank has none.

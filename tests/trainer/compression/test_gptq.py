@@ -12,6 +12,8 @@ from tuneyard.trainer.compression import gptq
 from tuneyard.trainer.compression.gptq import round_with_feedback
 from tuneyard.trainer.compression.quantizers import QUANTIZERS, quantize
 
+pytestmark = pytest.mark.slow
+
 formats = st.sampled_from(list(QUANTIZERS))
 _ATTENTION = [f"self_attn.{letter}_proj" for letter in "qkvo"]
 _GATED = [*_ATTENTION, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]

@@ -10,12 +10,19 @@ from tests.support.plain_calibration import plain_in_order, plain_weighted
 from tests.support.plain_compression import matrix
 from tests.trainer.compression.calibrating import EXAMPLES, calibrate, compressed, method_of
 from tests.trainer.compression.test_gptq import WIRING
-from tests.trainer.compression.twins import SHARED
+from tests.trainer.compression.twins import PUBLISHED, SHARED
+from tuneyard.core.spec import Resources
 from tuneyard.models._layers import Layout, Projection
+from tuneyard.trainer.building.model import BuiltModel
 from tuneyard.trainer.compression.basis_sharing import sensitivity
 from tuneyard.trainer.compression.basis_sharing.allocation import Demand, allocate
 from tuneyard.trainer.compression.calibration import calibration_store
+from tuneyard.trainer.planning.memory import Workload
+from tuneyard.trainer.planning.planning import all_plans
+from tuneyard.trainer.planning.size import size_of
 from tuneyard.trainer.runtime.result_store import ResultStore
+
+pytestmark = pytest.mark.slow
 
 
 @st.composite
@@ -142,3 +149,14 @@ def test_a_long_pass_goes_on_from_its_saved_sums(tmp_path, monkeypatch):
     passes = passes_of(model := make_model("llama").double())
     assert_same_pieces(calibrate(model, options, tmp_path / "broken"), expected)
     assert len(passes) == len(EXAMPLES) - 4
+
+
+def test_blocks_of_many_shapes_are_compiled_only_if_asked(tmp_path):
+    def is_compiled(student, *teachers, **wanted):
+        size = size_of(BuiltModel(student, None, False, None, [], []), *teachers, four_bit=False)
+        return all_plans(Resources(**wanted), Workload(size, 1, 2, 20, 20), on_gpu=True)[0].compile
+
+    original = make_model("llama", num_hidden_layers=6)
+    even, uneven = (compressed(original, SHARED | each, tmp_path / str(len(each))) for each in (PUBLISHED, {}))
+    assert (is_compiled(even, original), is_compiled(uneven), is_compiled(original, uneven)) == (True, False, False)
+    assert is_compiled(uneven, compile=True)

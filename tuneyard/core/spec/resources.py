@@ -45,7 +45,8 @@ class Resources(Section):
     """The attention kernel for packed examples. `auto` takes the first that works. Naming one that is unavailable is
     an error."""
     compile: Switch = "auto"
-    """Use `torch.compile` on each block and the loss. `auto` does so on GPUs."""
+    """Use `torch.compile` on each block and the loss. `auto` does so on GPUs, unless the blocks have over four
+    different shapes."""
     share_prefixes: Switch = "auto"
     """Compute a prefix that a micro-batch's examples share, such as a system prompt, only once. `auto` does so if that
     saves 5% of the first steps' tokens. It needs packing, and is off for a mixture of experts with a balancing loss."""
