@@ -77,7 +77,8 @@ def case_spec(case: str, model: str, options: argparse.Namespace) -> tuple[Spec,
         common = {"clip": False} if options.plain else common
         compression = {"type": "quantize", "format": case, "group_size": options.group_size} | common
         return {"compression": compression, "loss": {"type": "distill"}}, options.distillation_rate
-    adapter = {"targets": ["c_attn"] if "gpt2" in model else ["q_proj", "v_proj"]}
+    published = ["c_attn"] if "gpt2" in model else ["q_proj", "v_proj"]
+    adapter = {"targets": "all" if options.adapt_all else published}
     if case == "control":  # Recovery also adapts a model to the text.
         return {"adapter": adapter}, options.recovery_rate
     compression = {"type": "basis_sharing", "reduction": int(case) / 100} | common
@@ -113,6 +114,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--cases", nargs="+", default=CASES, help="Basis Sharing's reductions in percent, and formats")
     parser.add_argument("--recipe", choices=["published"], help="in place of the default")
+    parser.add_argument("--adapt-all", action="store_true", help="LoRA on every layer, not only queries and values")
     parser.add_argument("--plain", action="store_true", help="round without calibration")
     parser.add_argument("--gpt2", action="store_true", help="in fp32")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
