@@ -31,6 +31,8 @@ ANNOUNCED = [
     *("training's default/epochs was 1.0, and is 'auto'", "training's default/batch_size was 32, and is 'auto'"),
     "compression.format's default was 'int2', and is 'int4'",
     "compression.group_size's default was 128, and is 'auto'",
+    "compression.calibration.examples's default was 128, and is 64",
+    "compression.calibration's default/examples was 128, and is 64",
 ]
 
 

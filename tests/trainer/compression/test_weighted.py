@@ -16,6 +16,7 @@ from tuneyard.models._layers import Layout, Projection
 from tuneyard.trainer.building.model import BuiltModel
 from tuneyard.trainer.compression.basis_sharing import sensitivity
 from tuneyard.trainer.compression.basis_sharing.allocation import Demand, allocate
+from tuneyard.trainer.compression.basis_sharing.weighted import for_refit
 from tuneyard.trainer.compression.calibration import calibration_store
 from tuneyard.trainer.planning.memory import Workload
 from tuneyard.trainer.planning.planning import all_plans
@@ -160,3 +161,8 @@ def test_blocks_of_many_shapes_are_compiled_only_if_asked(tmp_path):
     even, uneven = (compressed(original, SHARED | each, tmp_path / str(len(each))) for each in (PUBLISHED, {}))
     assert (is_compiled(even, original), is_compiled(uneven), is_compiled(original, uneven)) == (True, False, False)
     assert is_compiled(uneven, compile=True)
+
+
+@pytest.mark.parametrize(("given", "taken"), [(1, 1), (127, 127), (128, 64), (256, 64), (1024, 256)])
+def test_the_refit_takes_a_part_of_many_examples(given, taken):
+    assert len(for_refit(list(range(given)))) == taken

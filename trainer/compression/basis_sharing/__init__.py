@@ -111,7 +111,8 @@ class BasisSharingMethod(Method):
         passing = sums + max(memory.backward_bytes(widths, longest, recomputes=True), solving + 48 * width**2)
         if not options.refits:
             return memory.CalibrationNeed(removed + passing)
-        refitting = memory.sequential_need(widths, [min(each, weighted.REFIT_TOKENS) for each in lengths])
+        refitted_on = [min(each, weighted.REFIT_TOKENS) for each in weighted.for_refit(lengths)]
+        refitting = memory.sequential_need(widths, refitted_on)
         return refitting._replace(device=removed + max(passing, refitting.device))
 
     def calibrate(self, calibrator: Calibrator) -> None:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from tuneyard.models._layers import Group, Layout
 
 from ...runtime.result_store import ResultStore
-from ..calibration import Calibrator, Piece
+from ..calibration import Calibrator, Piece, T
 from ..calibration.memory import backward_bytes, widths_of
 from ..calibration.sequential import fit_in_order
 from .allocation import Demand, allocate
@@ -18,11 +18,11 @@ from .factorisation import refit
 from .groups import by_last_block, shape_of
 from .sensitivity import Sensitivity, measure
 
-# Of each example. The refit runs every block several times, and gains little from more.
-REFIT_TOKENS = 512
 _LAYOUT = "layout"
 # A GPU multiplies much faster at multiples of 8. A small model cannot afford such steps.
 _STEP, _STEPS_FROM = 8, 64
+# The refit runs every block several times, and gains little from more text.
+REFIT_TOKENS, _REFIT_EXAMPLES, _WIDEST_STRIDE = 512, 64, 4
 _USABLE = 0.7  # Of the free memory.
 
 
@@ -42,9 +42,13 @@ def calibrate(calibrator: Calibrator, even: Layout, chosen: Layout | None, *, re
     layout = calibrator.ranks.from_main(settle)
     if refits:
         layers = {name: model.get_submodule(name) for group in groups for name in group.names}
-        shorter = replace(calibrator, all_examples=[ids[:REFIT_TOKENS] for ids in calibrator.all_examples])
+        shorter = replace(calibrator, all_examples=[ids[:REFIT_TOKENS] for ids in for_refit(calibrator.all_examples)])
         fit_in_order(shorter.part(midway, 1), layers, _Refitter(calibrator, list(layout.groups(model))))
     return layout
+
+
+def for_refit(examples: list[T]) -> list[T]:
+    return examples[:: min(_WIDEST_STRIDE, max(1, len(examples) // _REFIT_EXAMPLES))]
 
 
 def stored_layout(result_store: ResultStore) -> Layout:

@@ -29,10 +29,10 @@ def with_first_defaults(spec: Document) -> Document:
 def first_compression(options: Document) -> Document:
     """The same for a spec's `compression` alone."""
     defaults: dict[str, Document] = {
-        "quantize": {"format": "int2", "group_size": 128, "recipe": "published"},
+        "quantize": {"format": "int2", "group_size": 128, "recipe": "published", "calibration": {"examples": 128}},
         "basis_sharing": {"recipe": "published"},
     }
-    return defaults.get(options.get("type", ""), {}) | options
+    return dict(_filled(options, defaults.get(options.get("type", ""), {})))
 
 
 def as_first_read(spec: AnySpec) -> AnySpec:

@@ -15,7 +15,7 @@ class Calibration(Section):
 
     data: DataSources | None = None
     """Calibration data, read with the settings under `data`. Null uses the training examples."""
-    examples: Count = 128
+    examples: Count = 64
     """The maximum number of examples, chosen by the seed."""
     max_length: Annotated[int, Field(ge=2, le=2**24)] = 512
     """The maximum number of tokens per example."""
