@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("--plain", action="store_true", help="round without calibration")
     parser.add_argument("--gpt2", action="store_true", help="in fp32")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--precision", default="bf16")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--windows", type=int, help=f"of {WINDOW} test tokens, from the start: 8, or 16 with --gpt2")
     parser.add_argument("--steps", type=int, default=32, help=f"each of {WINDOW} tokens")
@@ -127,7 +128,7 @@ def main() -> None:
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        model, precision = ("openai-community/gpt2", "fp32") if options.gpt2 else (options.model, "bf16")
+        model, precision = ("openai-community/gpt2", "fp32") if options.gpt2 else (options.model, options.precision)
         bench = Bench((options.output or Path(scratch)).resolve(), model, precision)
         bench.folder.mkdir(parents=True, exist_ok=True)
         windows = options.windows or (16 if options.gpt2 else 8)
