@@ -114,9 +114,10 @@ def test_the_trained_model_is_gone_before_the_reload(models, data, tmp_path, out
     assert isinstance(run.outcome, Finished), run.log
     _watch_loads(monkeypatch.setattr)
     export_checkpoint(runs.checkpoint_folder(out, 1), tmp_path, tmp_path / "cache", trust_remote_code=False)
-    for printed in (run.log, capsys.readouterr().out):
+    # A compression job also loads the original and the export to time them.
+    for printed, reloads in ((run.log, 3 if "compression" in method else 1), (capsys.readouterr().out, 1)):
         loads = [line for line in printed.splitlines() if line.startswith("Loading ")]
-        assert loads == ["Loading first.", "Loading beside 0 weights."]
+        assert loads == ["Loading first.", *["Loading beside 0 weights."] * reloads]
 
 
 def test_a_digest_tells_weights_apart_by_value_and_shape_alone():
