@@ -106,17 +106,18 @@ class Quantization(Method):
         return None
 
     def _is_clipped(self, name: str) -> bool:
+        return not self._is_fitted(name) and not _QUERY_OR_KEY.search(name)
+
+    def _is_fitted(self, name: str) -> bool:
         """GPTQ follows each token through both models, but a router may send it to another expert in each."""
-        is_published = self._options.recipe == "published" or "experts" in name.split(".")
-        return is_published and not _QUERY_OR_KEY.search(name)
+        return self._options.recipe == "gptq" and "experts" not in name.split(".")
 
     def _clipped_by_block(self, model: PreTrainedModel) -> list[dict[str, torch.nn.Module]]:
         names = {layer: name for name, layer in linear_layers(model).items() if self._is_clipped(name)}
         return [{names[layer]: layer for layer in block.modules() if layer in names} for block in blocks(model)]
 
     def _fitted(self, model: PreTrainedModel) -> dict[str, torch.nn.Module]:
-        layers = linear_layers(model) if self._options.recipe == "gptq" else {}
-        return {name: layer for name, layer in layers.items() if "experts" not in name.split(".")}
+        return {name: layer for name, layer in linear_layers(model).items() if self._is_fitted(name)}
 
     def calibration_need(self, widths: memory.Widths, lengths: list[int]) -> memory.CalibrationNeed:
         if self._options.recipe == "gptq":

@@ -113,7 +113,7 @@ class _BothModels:
         watched = wiring.writers[: wiring.writers.index(stage[0]) + 1] if is_writer else stage
         for example in range(count := len(part.examples)):
             part.progress(example / count)
-            before, now = self._original.of(example), self._compressed.of(example)
+            drift = self._drift(example) if is_writer else None  # Before the original moves on.
             # The original has no more to wait for after the last stage, and so goes on to the block's end.
             wanted = self._watch(self._original, example, watched, stops=stage is not wiring.stages[-1])
             with self._as_compressed():
@@ -122,14 +122,19 @@ class _BothModels:
                 continue
             errors = {name: wanted[name].output - seen[name].output for name in watched}
             if is_writer:
-                drift = [] if before is None or now is None else [(before - now).reshape_as(errors[stage[0]])]
-                errors = {stage[0]: torch.stack([*drift, *errors.values()]).sum(0)}
+                gathered = [] if drift is None else [drift.reshape_as(errors[stage[0]])]
+                errors = {stage[0]: torch.stack([*gathered, *errors.values()]).sum(0)}
             gram += gram_of(inputs := seen[stage[0]].given)
             for name, error in errors.items():
                 shortfalls[name] += inputs.T @ error  # It only corrects, so the model's precision is enough.
         precise = torch.promote_types(part.model.dtype, torch.float32)
         shortfalls = {name: part.ranks.sum(each).to(precise) for name, each in shortfalls.items()}
         return damp(part.ranks.sum(gram).to(precise), part.tokens, _DAMPING), shortfalls
+
+    def _drift(self, example: int) -> Tensor | None:
+        """What the residual stream lacks on entering the block. None in the first, whose inputs are the same."""
+        wanted, seen = self._original.of(example), self._compressed.of(example)
+        return None if wanted is None or seen is None else wanted - seen
 
     def _watch(self, states: HiddenStates, example: int, names: list[str], *, stops: bool) -> dict[str, _Call]:
         calls: dict[str, _Call] = {}
