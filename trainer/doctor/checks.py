@@ -7,13 +7,13 @@ from functools import partial
 from tuneyard.core.launch.doctor_checks import COMPILED_BLOCKS, COMPILER, CheckRequest, Finding
 from tuneyard.core.spec import CrossEntropyLoss, GemLoss, Loss
 
+from ..forward.kernels import GPU_KERNELS
 from . import distributed, fast_paths
 from .harness import Harness, skipped
 
 _EACH_LOSS: list[Loss] = [CrossEntropyLoss(), GemLoss(), fast_paths.DIVERGENCES[0]]
 _CHECKS: dict[str, Callable[[Harness], Finding]] = {
-    "attention: flash_attn": partial(fast_paths.attention_kernel, name="flash_attn"),
-    "attention: torch": partial(fast_paths.attention_kernel, name="torch"),
+    **{f"attention: {name}": partial(fast_paths.attention_kernel, name=name) for name in GPU_KERNELS},
     "packing": fast_paths.layout,
     "padding": partial(fast_paths.layout, batching="pad"),
     "shared prefixes": partial(fast_paths.layout, share=True),

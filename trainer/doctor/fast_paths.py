@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import get_args
 
 import torch
@@ -105,10 +104,8 @@ def gradient_checkpointing(harness: Harness) -> Finding:
 
 
 def attention_kernel(harness: Harness, name: str) -> Finding:
-    if harness.device.type != "cuda" or harness.dtype != torch.bfloat16:
-        return skipped("it needs a GPU with bf16")
-    if name == "flash_attn" and find_spec("flash_attn") is None:
-        return skipped("it is not installed; jobs use PyTorch's kernel")
+    if absence := kernels.why_unavailable(name, harness.device, harness.dtype):
+        return skipped(absence)
     return compare_kernel(harness, name, kernels.GPU_KERNELS[name]())
 
 

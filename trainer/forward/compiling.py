@@ -20,6 +20,8 @@ def compile_blocks(blocks: Sequence[torch.nn.Module]) -> None:
 
     # Or sizes that happen to be equal in the first micro-batch are taken for one, and compiled again when they part.
     shapes.use_duck_shape = False
+    # A block's floats never change. As symbols, they would have it traced twice.
+    torch._dynamo.config.specialize_float = True
     # Or it fuses a norm's two sums only between certain token counts, and compiles again on crossing each.
     inductor.triton.mix_order_reduction_non_strict_mode = True
     # Training, evaluation, a teacher and each kind of block take a graph each.

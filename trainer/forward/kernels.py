@@ -15,13 +15,16 @@ from tuneyard.core.runs import FastPath
 from ..modeling.config import Heads, head_shapes, setting
 from ..runtime.failures import first_line
 from ..runtime.fallbacks import fast_paths
+from ..runtime.gpus import has_bf16
+from . import triton_attention
 from .attention import Kernel, Options, Packing, plain_kernel
 from .cpu_attention import cpu_kernel
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.03  # Relative error in norm; bf16 rounding alone gives under 0.01.
-_LARGEST_HEAD = 256  # That either kernel takes.
+_LARGEST_HEAD = 256  # That any kernel takes.
+_HOPPER = 9
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -60,16 +63,48 @@ def torch_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, op
     )[0]
 
 
-GPU_KERNELS: dict[str, Callable[[], Kernel]] = {"flash_attn": _flash_attn_kernel, "torch": lambda: torch_kernel}
-_FAST_PATHS = {"flash_attn": FastPath.FLASH_ATTN, "torch": FastPath.TORCH_ATTENTION}
+def suits_torch_kernel(query: Tensor, value: Tensor) -> bool:
+    size, is_allowed = query.shape[-1], fast_paths.allows(FastPath.TORCH_ATTENTION)
+    is_shaped = size == value.shape[-1] and size <= _LARGEST_HEAD and size % 8 == 0
+    return is_shaped and is_allowed and query.dtype == torch.bfloat16 and has_bf16(query.device)
 
 
-def _unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _triton_kernel(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+    """A model may have some layers that it cannot serve."""
+    is_suited = triton_attention.can_attend(query.shape[-1], value.shape[-1], options.dropout)
+    other = torch_kernel if options.soft_cap is None else plain_kernel
+    return (triton_attention.triton_kernel if is_suited else other)(query, key, value, packing, options)
+
+
+GPU_KERNELS: dict[str, Callable[[], Kernel]] = {
+    "triton": lambda: _triton_kernel,
+    "flash_attn": _flash_attn_kernel,
+    "torch": lambda: torch_kernel,
+}
+_FAST_PATHS = {
+    "triton": FastPath.TRITON_ATTENTION,
+    "flash_attn": FastPath.FLASH_ATTN,
+    "torch": FastPath.TORCH_ATTENTION,
+}
+
+
+def why_unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cuda" or dtype != torch.bfloat16:
         return "it needs a GPU and bf16"
-    if name == "flash_attn" and importlib.util.find_spec("flash_attn") is None:
+    if name == "triton" and torch.cuda.get_device_capability(device)[0] != _HOPPER:
+        return "it is tuned for an H100 or H200"
+    if name != "torch" and importlib.util.find_spec(name) is None:
         return "it is not installed"
     return None
+
+
+def _why_unsuited(name: str, config: Any) -> str | None:
+    if name != "triton":
+        return None
+    dropout = setting(config, "attention_dropout", "attn_pdrop") or 0
+    if any(triton_attention.can_attend(each.size, each.value_size, dropout) for each in head_shapes(config)):
+        return None
+    return f"it has no dropout, and takes heads of {', '.join(map(str, triton_attention.TILINGS))} values"
 
 
 def choose_kernel(
@@ -79,7 +114,7 @@ def choose_kernel(
     dtype: torch.dtype,
     on_any_rank: Callable[[bool], bool] = bool,
     kernels: Mapping[str, Callable[[], Kernel]] = GPU_KERNELS,
-    why_unavailable: Callable[[str, torch.device, torch.dtype], str | None] = _unavailable,
+    why_unavailable: Callable[[str, torch.device, torch.dtype], str | None] = why_unavailable,
 ) -> tuple[str, Kernel]:
     """The first kernel that suits the model and passes the check on all ranks. One that is asked for by name must."""
     if wanted in _FAST_PATHS and not fast_paths.allows(_FAST_PATHS[wanted]):
@@ -87,7 +122,7 @@ def choose_kernel(
     for name, load in kernels.items():
         if wanted not in ("auto", name) or not fast_paths.allows(_FAST_PATHS[name]):
             continue
-        absence = why_unavailable(name, device, dtype)
+        absence = why_unavailable(name, device, dtype) or _why_unsuited(name, config)
         problem = absence or disagreement(load, config, device, dtype)
         if not on_any_rank(problem is not None):
             fast_paths.take(_FAST_PATHS[name])

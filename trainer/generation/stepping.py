@@ -4,20 +4,25 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
+
+from tuneyard.core.runs import FastPath
 
 from ..batching.prefixes import share_prefixes
 from ..forward.attention import Packing
 from ..forward.probe import is_proven, using_attention
 from ..modeling.config import rope_settings
+from ..runtime.fallbacks import fast_paths
 from . import cached_attention
-from .cached_attention import KeyValueCache
+from .cached_attention import GROWTH, KeyValueCache
 from .decoding import Request, SeededDraws
 
 _PROMPT_TOKENS = {"cpu": 2048, "cuda": 16_384}
-# Taking rows out copies the cache, so it waits for this share of them to have finished.
-_FINISHED_SHARE = 1 / 8
+# Taking rows out copies the cache, so it waits for this share of them to have finished. On a GPU a finished row costs
+# little, and fewer rows need a new graph.
+_FINISHED_SHARE = {"cpu": 1 / 8, "cuda": 1 / 2}
 
 
 def can_step(model: PreTrainedModel) -> bool:
@@ -55,7 +60,7 @@ def decode(
             going = [row for row, number in enumerate(batch) if number not in finished]
             if not going:
                 break
-            if len(going) <= (1 - _FINISHED_SHARE) * len(batch):
+            if len(going) <= (1 - _FINISHED_SHARE[device.type]) * len(batch):
                 batch, rows = [batch[row] for row in going], torch.tensor(going, device=device)
                 tokens, draws, seen = tokens[rows], draws[:, rows], seen[rows]
                 cache.keep(rows)
@@ -96,11 +101,25 @@ class Batch:
 
 def _read_tokens(model: PreTrainedModel, tokens: Tensor, places: list[int], cache: KeyValueCache) -> Tensor:
     """One for each row of the cache."""
-    cache.width, positions = max(places) + 1, torch.tensor(places, device=model.device)
-    cache.expect(torch.arange(len(places), device=model.device), positions)
-    inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
-    logits: Tensor = model(**inputs, use_cache=False, key_value_cache=cache).logits[:, 0]
-    return logits
+
+    def read(tokens: Tensor, positions: Tensor) -> Tensor:
+        cache.expect(torch.arange(len(positions), device=model.device), positions)
+        inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
+        logits: Tensor = model(**inputs, use_cache=False, key_value_cache=cache).logits[:, 0]
+        return logits
+
+    width, positions = max(places) + 1, torch.tensor(places, device=model.device)
+    if not _can_replay(model):
+        cache.set_width(width)
+        return read(tokens, positions)
+    cache.set_width(width + -width % GROWTH)
+    return cache.replay(read, tokens, positions)
+
+
+def _can_replay(model: PreTrainedModel) -> bool:
+    """ZeRO-3 gathers the weights anew for each token."""
+    is_partitioned = hasattr(next(model.parameters()), "ds_id")
+    return model.device.type == "cuda" and not is_partitioned and fast_paths.take(FastPath.CUDA_GRAPHS)
 
 
 def _read_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]], cache: KeyValueCache) -> Tensor:
@@ -119,7 +138,7 @@ def _read_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]], cach
             position_ids=positions[distinct][None],
             use_cache=False,
             logits_to_keep=places[ends - 1],
-            packing=Packing(torch.nn.functional.pad(ends, (1, 0)), int(lengths.max()), lengths, places, distinct),
+            packing=Packing(F.pad(ends.int(), (1, 0)), int(lengths.max()), lengths, places, distinct),
             key_value_cache=cache,
         )
         logits.append(output.logits[0])

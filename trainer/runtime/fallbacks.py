@@ -29,6 +29,10 @@ _SLOWER_ATTENTION = "The job goes on with another attention kernel, which may be
 _COMPILER_SIGNS = ("/_inductor/", "/_aot_autograd/", "/triton/", "in compile_wrapper", "torch._dynamo.exc.")
 # A kernel that runs inside a compiled block shows the signs of both. The one that is cheaper to do without is first.
 _SUSPECTS = {
+    FastPath.CUDA_GRAPHS: _Suspect(
+        "Recording a CUDA graph", "The job goes on generating without graphs, which is slower", (", in _record\n",)
+    ),
+    FastPath.TRITON_ATTENTION: _Suspect("Tuneyard's attention kernel", _SLOWER_ATTENTION, ("/triton_attention.py",)),
     FastPath.FLASH_ATTN: _Suspect("flash-attn", _SLOWER_ATTENTION, ("/flash_attn/", "FlashAttention")),
     FastPath.FP8: _Suspect("Multiplying in fp8", "The job goes on in bf16", ("/torchao/", "scaled_mm")),
     FastPath.BITSANDBYTES: _Suspect(

@@ -98,10 +98,12 @@ class FastPath(StrEnum):
     """What a run can do without, should it fail."""
 
     COMPILE = "compile"
+    TRITON_ATTENTION = "triton_attention"
     FLASH_ATTN = "flash_attn"
     TORCH_ATTENTION = "torch_attention"
     FP8 = "fp8"
     BITSANDBYTES = "bitsandbytes"
+    CUDA_GRAPHS = "cuda_graphs"
 
 
 class WarningCode(StrEnum):

@@ -74,11 +74,11 @@ def _take_calibrated(model, found):
     for name, layer in plain.layers_of(model).items():
         kind, piece = re.sub(r"\.\d+\.", ".", name), found.get(name) if name in names else {}
         if f"{name}.factors" in names:
-            bases[kind] = torch.nn.Parameter(found.get(f"{name}.factors")["basis"].clone())
+            bases[kind] = torch.nn.Parameter(found.get(f"{name}.factors")["basis"].to(torch.float32, copy=True))
         if "weight" in piece:
             plain.matrix(layer).copy_(piece["weight"])
         elif piece:
-            model.set_submodule(name, plain.PlainFactored(bases[kind], piece["coefficients"], layer.bias))
+            model.set_submodule(name, plain.PlainFactored(bases[kind], piece["coefficients"].float(), layer.bias))
 
 
 def plain_start(spec, rows, out):

@@ -56,7 +56,8 @@ def gpu_module(options):
     config = AutoConfig.for_model(family, num_hidden_layers=3, vocab_size=VOCABULARY, **shape)
     with META:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.set_attn_implementation(attention.register("torch", kernels.torch_kernel))
+    kernel = "torch" if "shared" in options else "triton"
+    model.set_attn_implementation(attention.register(kernel, kernels.GPU_KERNELS[kernel]()))
     built = BuiltModel(model, None, False, compression_method(None), list(linear_layers(model)), [])
     if "lora" in options:
         add_lora(model, Lora(), [])
@@ -66,7 +67,7 @@ def gpu_module(options):
         use_fp8(built, META, packed=True)
     if "checkpointing" in options:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    path = ForwardPath("torch", packed=True, chunked_head=True, trims_last_block="trimmed" in options)
+    path = ForwardPath(kernel, packed=True, chunked_head=True, trims_last_block="trimmed" in options)
     return TrainingModule(model, path, build_objective(CrossEntropyLoss()).loss, 4096, compiled=True).train()
 
 

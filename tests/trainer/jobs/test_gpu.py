@@ -5,23 +5,23 @@ then compile only if it is set to "compiled".
 """
 
 import json
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 from tests.support.plain_loop import load_plain, plain_train
+from tests.support.plain_preferences import plain_preference_run, rows_for
 from tests.support.rows import merged, read_jsonl, write_jsonl
 from tests.support.training import Run, tiny_spec
 from tests.trainer.compression.twins import DISTILL, INT3, PUBLISHED, SHARED, plain_start
+from tests.trainer.objectives.grpo import test_runs as grpo
 from tuneyard.core import runs
 from tuneyard.core.hardware import visible_gpus
-from tuneyard.trainer.forward import kernels
 
 pytestmark = [pytest.mark.gpu(rehearsable=True), pytest.mark.slow]
 GPUS = len(visible_gpus())
@@ -46,20 +46,16 @@ def train_on_gpu(spec, tmp_path, out, warned=()):
     return run
 
 
-@pytest.mark.skipif(not GPUS, reason="these kernels have no form for a CPU")
-@pytest.mark.parametrize("name", kernels.GPU_KERNELS)
-@pytest.mark.parametrize("key_heads", [8, 2])
-def test_each_kernel_equals_the_plain_path(name, key_heads):
-    if name == "flash_attn":
-        pytest.importorskip("flash_attn")
-    config = SimpleNamespace(num_attention_heads=8, num_key_value_heads=key_heads, hidden_size=512, sliding_window=64)
-    assert kernels.disagreement(kernels.GPU_KERNELS[name], config, torch.device("cuda"), torch.bfloat16) is None
-
-
 @pytest.mark.parametrize(
     ("precision", "loss", "resources"),
     [
         ("fp32", {}, {"compile": False, "zero_stage": 2, "offload": True}),
+        ("bf16", {}, {"compile": False, "zero_stage": 3, "offload": "all"}),
+        (
+            "bf16",
+            {},
+            {"compile": False, "gradient_checkpointing": True, "tiled_mlp": True, "offload_activations": True},
+        ),
         ("bf16", {}, {"compile": True, "trim_last_block": True}),
         ("bf16", {"type": "gem"}, {"compile": True, "zero_stage": 3, "gradient_checkpointing": True}),
         ("bf16", {}, {"compile": True, "gpus_per_node": 2}),
@@ -126,3 +122,22 @@ def test_a_gpu_run_generates_calibrates_and_distils(models, data, tmp_path, out,
     written = read_jsonl(out / runs.TEACHER_DATA)
     history = plain_train(plain_start(spec, written, out), written, spec, teacher=load_plain(base))
     assert run.column("loss") == pytest.approx(history["loss"], rel=1e-2 if precision == "fp32" else 5e-2)
+
+
+@pytest.mark.parametrize(("loss", "precision", "compiles"), [("dpo", "bf16", True), ("kto", "fp32", False)])
+def test_a_gpu_run_learns_from_preferences_as_the_plain_loop_does(models, tmp_path, out, loss, precision, compiles):
+    base, rows = models("llama", head_dim=32), rows_for({"type": loss}, 16, 0)
+    spec = tiny_spec(base, write_jsonl(tmp_path / "train.jsonl", rows), loss={"type": loss})
+    spec = merged(spec, {"training": {"precision": precision}, "resources": {"compile": compiles}})
+    run, (history, _) = train_on_gpu(spec, tmp_path, out), plain_preference_run(load_plain(base), rows, spec)
+    assert run.column("loss")[0] == pytest.approx(math.log(2) if loss == "dpo" else 0.5, rel=1e-3)
+    for name in ("loss", "grad_norm"):
+        assert run.column(name) == pytest.approx(history[name], rel=1e-3 if precision == "fp32" else 5e-2)
+
+
+def test_a_gpu_run_samples_and_learns_from_rewards_as_the_plain_loop_does(models, tmp_path, out):
+    loss = {"type": "grpo", "rewards": grpo.REWARDS, "group_size": 3, "max_new_tokens": 6}
+    base, data = models("llama", eos_token_id=grpo.STOPS), write_jsonl(tmp_path / "train.jsonl", grpo.ROWS)
+    spec = tiny_spec(base, data, loss=loss, training={"batch_size": 3, "precision": "fp32"})
+    spec["resources"] = {"compile": False}
+    grpo.assert_equals_plain_loop(train_on_gpu(spec, tmp_path, out), spec)

@@ -84,6 +84,7 @@ CHECKS = (
         is_collective=True,
     ),
     Check("transport", "NCCL_DEBUG=INFO shows more.", is_optional=True, is_collective=True),
+    Check("attention: triton", _COMPILER_FIX, is_short=False, is_optional=True),
     Check("attention: flash_attn", "Build flash-attn against this torch, or uninstall it.", is_optional=True),
     Check("attention: torch", "Install flash-attn, or the torch in constraints.txt.", is_optional=True),
     COMPILER,

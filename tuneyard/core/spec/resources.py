@@ -41,7 +41,7 @@ class Resources(Section):
     """Run each MLP on an eighth of the tokens at a time, and recompute it, to save memory. It turns `compile` off."""
     offload_activations: Switch = "auto"
     """Keep each block's input in CPU memory until the backward pass. It needs `gradient_checkpointing`."""
-    attention: Literal["auto", "flash_attn", "torch", "plain"] = "auto"
+    attention: Literal["auto", "triton", "flash_attn", "torch", "plain"] = "auto"
     """The attention kernel for packed examples. `auto` takes the first that works. Naming one that is unavailable is
     an error."""
     compile: Switch = "auto"
