@@ -14,7 +14,7 @@ from tuneyard.core.storage.outputs import is_dropped
 from tuneyard.core.storage.uploads import Upload
 from tuneyard.core.store.durable_store import DurableStore
 from tuneyard.core.store.job_store import UnknownJobError
-from tuneyard.core.store.stored_bytes import note_change, set_size
+from tuneyard.core.store.stored_bytes import set_size
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +50,14 @@ class StorageUse:
         if run is not None and run != measured:
             self._measure_files()
             self._redis.set(keys.FILES_MEASURED_RUN, run, ex=_FILES_SECONDS)
-        for _ in range(_JOBS_A_ROUND):
-            if (job_id := self._redis.spop(keys.UNMEASURED)) is None:
-                return
-            try:
+        # Those that a round did not finish, as when the store was being rebuilt. Measuring one twice does no harm.
+        for job_id in self._redis.smembers(keys.MEASURING):
+            self._redis.smove(keys.MEASURING, keys.UNMEASURED, job_id)
+        for job_id in self._redis.srandmember(keys.UNMEASURED, _JOBS_A_ROUND):
+            # Moved first, so that a change during the measurement asks for another.
+            if self._redis.smove(keys.UNMEASURED, keys.MEASURING, job_id):
                 self._measure_job(job_id)
-            except OSError:
-                note_change(self._redis, job_id)
-                raise
+                self._redis.srem(keys.MEASURING, job_id)
 
     def _measure_job(self, job_id: str) -> None:
         with suppress(UnknownJobError):

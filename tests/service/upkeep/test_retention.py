@@ -1,9 +1,11 @@
+from unittest.mock import patch
+
 import pytest
 
 from tests.support.jobs import add, prepared, release
 from tests.support.stored import start_with_outputs
 from tuneyard.core.jobs import transitions
-from tuneyard.core.redis.connections import connect
+from tuneyard.core.redis.connections import RebuildingError, connect
 from tuneyard.core.runs import Finished, Stopped
 from tuneyard.service.upkeep.retention import expire_checkpoints
 from tuneyard.service.upkeep.storage_use import StorageUse
@@ -62,3 +64,12 @@ def test_the_groundwork_goes_once_storage_knows_of_the_success(store, storage, e
     assert [paths(store, storage, each) for each in (succeeded, cancelled)] == [kept, set(FILES)]
     assert storage.job(succeeded).read("attempts/1/groundwork/gamma.json") is None
     assert use.total("default") == 2 * sum(map(len, FILES.values())) - 1
+
+
+def test_a_job_whose_measuring_is_cut_short_is_measured_in_the_next_round(store, storage, ended, redis_url):
+    ended(transitions.cancel)
+    use = StorageUse(storage, store, connect(redis_url))
+    with patch.object(store, "get", side_effect=RebuildingError), pytest.raises(RebuildingError):
+        use.measure()
+    use.measure()
+    assert use.total("default") == sum(map(len, FILES.values()))

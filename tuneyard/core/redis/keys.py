@@ -48,6 +48,7 @@ USAGE_RESTORED_RUN = "tuneyard:usage:restored-run"
 
 STORED_BYTES = "tuneyard:stored:projects"
 UNMEASURED = "tuneyard:stored:unmeasured-jobs"
+MEASURING = "tuneyard:stored:jobs-being-measured"
 FILES_MEASURED_RUN = "tuneyard:stored:files-measured-run"
 
 ATTEMPT_COUNTS = "tuneyard:tally:attempts"
