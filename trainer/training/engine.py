@@ -29,6 +29,7 @@ from ..objectives.sequence_loss import SequenceLoss
 from ..planning.memory import MOMENTS, Execution
 from ..runtime.failures import doing
 from ..runtime.ranks import Ranks
+from .bf16_optimizer import LeanBf16Optimizer
 from .optimizers import build_optimizer
 
 # A leaf's gradients are reduced by a backward hook. It fires too often on a block that runs twice, and never on one
@@ -136,9 +137,10 @@ class Engine:
             self._engine, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)
         if self._is_partitioned:
             _gather_adapted_layers(built.model)
-        if ranks.count == 1 and isinstance(self._engine.optimizer, BF16_Optimizer):
-            # It would copy the gradients out and back, to sum them with no others.
-            self._engine.enable_backward_allreduce = False
+        if isinstance(self._engine.optimizer, BF16_Optimizer):
+            self._engine.optimizer.__class__ = LeanBf16Optimizer  # DeepSpeed takes no class for it.
+            # One rank would copy the gradients out and back, to sum them with no others.
+            self._engine.enable_backward_allreduce = ranks.count > 1
         for block in blocks(built.model) if execution.gradient_checkpointing else ():  # As every long example has.
             block.register_forward_pre_hook(_note_backward_pass)
         self._create_optimizer_state()

@@ -83,3 +83,35 @@ def test_the_bytes_per_parameter_are_those_of_the_estimate(models, data, out, ra
     estimated, measured = ([size / figures["parameters"] for size in figures[key]] for key in ("estimated", "measured"))
     assert estimated[0] == pytest.approx(measured[0], rel=0.12), "in a micro-batch"
     assert estimated[1] == pytest.approx(measured[1], rel=0.04), "in the optimizer step"
+
+
+def _leave_a_weight_out_of_the_second_step(is_lean):
+    from tuneyard.trainer.training import engine
+
+    step = engine.Engine.step
+
+    def step_then_switch(self, learning_rate):
+        norm, weight = step(self, learning_rate), self.module.model.model.norm.weight
+        weight.requires_grad_(not weight.requires_grad)
+        return norm
+
+    engine.Engine.step = step_then_switch
+    if not is_lean:
+        engine.LeanBf16Optimizer = engine.BF16_Optimizer
+
+
+@pytest.mark.parametrize(("ranks", "limit"), [(1, 1.0), full(2, 1.0), full(1, 0)])
+def test_stage_1_in_bf16_takes_the_steps_of_deepspeeds_own_optimizer(models, data, tmp_path, ranks, limit):
+    training = {"precision": "bf16", "max_grad_norm": limit, "max_steps": 3}
+    resources = {"gpus_per_node": ranks, "zero_stage": 1, "micro_batch_tokens": 48}
+    spec = tiny_spec(models("llama"), data, training=training, resources=resources)
+    lean, own = (
+        train(spec, tmp_path / str(is_lean), before=partial(_leave_a_weight_out_of_the_second_step, is_lean))
+        for is_lean in (True, False)
+    )
+    assert min(own.column("grad_norm")) > 1
+    assert lean.column("grad_norm") == pytest.approx(own.column("grad_norm"), rel=1e-4)
+    ours, theirs = (Checkpoint.open(runs.checkpoint_folder(run.output, 3)) for run in (lean, own))
+    for name in theirs.manifest.shapes:
+        wanted = theirs.read(name, "exp_avg")
+        assert (ours.read(name, "exp_avg") - wanted).norm() <= 1e-3 * wanted.norm(), name
