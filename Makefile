@@ -23,6 +23,7 @@ test-tools: install
 	@scripts/install-s3-server.sh .venv
 	@scripts/install-llama-cpp.sh .venv
 	@scripts/install-chromium.sh .venv
+	@scripts/install-triton.sh .venv
 
 # One worker more than there are cores, since the tests of faults spend half their time waiting.
 test: test-tools

@@ -115,7 +115,7 @@ def tune() -> None:
     by_size = {shape[2]: shape for shape in reversed(SHAPES.values())}
     groups = [(name, shape) for shape in by_size.values() for name in KERNELS]
     trials = [(name, shape, tiling) for name, shape in groups for tiling in tilings(name, shape[2])]
-    with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("fork")) as pool:  # Before CUDA starts here.
+    with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:  # To compile.
         trials = list(itertools.compress(trials, pool.map(builds, trials)))
     for group, own in itertools.groupby(trials, lambda trial: trial[:2]):
         timed = [(milliseconds(launcher(*each, mixed_lengths())), tuple(each[2])) for each in own]

@@ -22,7 +22,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSIT
 from tuneyard.trainer.process.rank import configure_libraries
 from tuneyard.trainer.runtime.libraries import import_everything, importing
 
-_FORKS = multiprocessing.get_context("fork")
+FORKS = multiprocessing.get_context("fork")
 
 
 def main():
@@ -35,13 +35,13 @@ def main():
     import_everything("cpu")
     with importing():
         import_module("tests.architectures.trial")
-        import_module("tests.support.training")._FORKS = _FORKS  # This process has the libraries already.
+        import_module("tests.support.training").FORKS = FORKS  # This process has the libraries already.
         auto = import_module("transformers.models.auto.modeling_auto")
     every = sorted(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 
     options.results.touch()
     for name in options.names or [each for each in every if each not in _read(options.results, options.method)]:
-        child = _FORKS.Process(target=_try, args=(name, options.method, options.results))
+        child = FORKS.Process(target=_try, args=(name, options.method, options.results))
         child.start()
         child.join()
         if child.exitcode:

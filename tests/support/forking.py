@@ -18,15 +18,15 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.support.preload"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.support.preload"])
 
 
 class ForkedCommand:
     """As much of `Popen` as the tests need. `arguments` are those of `python -m`."""
 
     def __init__(self, arguments, environment, log, folder):
-        self._process = _FORKS.Process(target=_start, args=(arguments, environment, log, folder))
+        self._process = FORKS.Process(target=_start, args=(arguments, environment, log, folder))
         self._process.start()
         self.pid = self._process.pid
 

@@ -16,8 +16,8 @@ from tuneyard.core.errors import ErrorCode
 from tuneyard.core.settings import CacheSettings
 from tuneyard.core.spec.parsing import parse_spec
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.support.preload"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.support.preload"])
 _SECONDS = 400
 
 
@@ -97,7 +97,7 @@ def run_stage(request, *, before=None, plots=False):
     request.output.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
-            _FORKS.Process(target=_rank, args=(request, Path(scratch), rank, before, plots))
+            FORKS.Process(target=_rank, args=(request, Path(scratch), rank, before, plots))
             for rank in range(request.ranks)
         ]
         _run_all(ranks)

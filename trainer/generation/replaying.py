@@ -47,7 +47,7 @@ class Replay:
         # Not `torch.cuda.graph`, which first gives all spare memory back to the driver.
         with torch.cuda.stream(_stream()):
             # Another thread may be copying a checkpoint.
-            graph.capture_begin(Replay._latest and Replay._latest.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(Replay._latest.pool() if Replay._latest else None, capture_error_mode="thread_local")
             try:
                 result = function(*inputs)
             finally:

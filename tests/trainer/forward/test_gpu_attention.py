@@ -5,23 +5,16 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests.support.models import make_model
+from tests.trainer.forward.test_triton_attention import values
 from tuneyard.core.launch.doctor_checks import Verdict
 from tuneyard.core.spec import CrossEntropyLoss
 from tuneyard.trainer.doctor import fast_paths, harness
 from tuneyard.trainer.forward import kernels
-from tuneyard.trainer.forward.attention import Options, Packing, plain_kernel
+from tuneyard.trainer.forward.attention import Options, plain_kernel
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def values(kernel, inputs, upstream, lengths, options):
-    lengths, inputs = torch.tensor(lengths), [each.detach().requires_grad_() for each in inputs]
-    boundaries = F.pad(lengths.cumsum(0), (1, 0)).to(DEVICE, torch.int32)
-    output = kernel(*inputs, Packing(boundaries, int(lengths.max()), lengths), options)
-    return [output.detach(), *torch.autograd.grad(output, inputs, upstream.to(output.dtype))]
 
 
 @pytest.mark.gpu
