@@ -45,6 +45,12 @@ class Execution:
         """How many values stage 3 updates at a time. Unless they are offloaded, it first copies their gradients."""
         return self.bucket if self.offload == "none" else _OFFLOADED_SUB_GROUP
 
+    def stage_in_effect(self, ranks: int, *, in_fp32: bool) -> int:
+        """One rank has nothing to partition, and is spared the copies. In fp32 it needs no master weights either."""
+        if ranks > 1 or self.zero_stage == 3 or self.offload != "none":
+            return self.zero_stage
+        return 0 if in_fp32 else 1
+
     def reduces_in_fp32(self, ranks: int) -> bool:
         """One rank has nothing to sum, but what stage 1 reduces is already a sum of micro-batches."""
         return ranks > 1 or self.zero_stage == 1
@@ -132,8 +138,8 @@ class HostMemory(NamedTuple):
 def estimate_memory(plan: Execution, job: Workload) -> Memory:
     size = job.size
     gradients, reducing, step = _gradients(plan, job)
-    # In fp32, stage 3 updates its slices of the weights themselves.
-    has_master = size.bytes_per_value < 4 or plan.zero_stage < 3
+    # In fp32, stages 0 and 3 update the weights themselves.
+    has_master = size.bytes_per_value < 4 or plan.stage_in_effect(job.ranks, in_fp32=True) in (1, 2)
     optimizer = 4 * (has_master + job.moments) * size.trainable / job.ranks if plan.offload == "none" else 0
     activations = _activations(plan, size, job.most_tokens(plan)) + _gathered(plan, job) + reducing
     return Memory(_weights(plan, job), gradients, optimizer, activations, step)
@@ -169,12 +175,15 @@ def _gradients(plan: Execution, job: Workload) -> tuple[float, float, float]:
     at_once = min(max(plan.bucket, largest), size.trainable)  # A tensor that is larger than the bucket goes alone.
     is_widened = width < 4 and plan.reduces_in_fp32(job.ranks)
     norm = 8 * min(largest, own)  # It is taken of one tensor at a time, in fp64.
-    if plan.zero_stage == 3:
+    stage = plan.stage_in_effect(job.ranks, in_fp32=width == 4)
+    if stage == 0:
+        return 4 * size.trainable, 4 * largest, 0
+    if stage == 3:
         reducing = (4 if is_widened else width) * (plan.bucket + at_once) + 4 * at_once * (width < 4)
         copied = 0 if is_offloaded else 4 * max(_sub_groups(plan, job), default=0)
         step = max(8 * largest / job.ranks, copied, width * size.in_small_tensors * _copies_to_gather(plan, job))
         return 0 if is_offloaded else 4 * own, reducing, 4 * plan.bucket + step
-    if plan.zero_stage == 2:
+    if stage == 2:
         reducing = width * plan.bucket + (width + 4 * is_widened) * at_once
         # In fp32, each micro-batch's gradients are a partition of their own, and the step copies the sums once more.
         second = 4 * own if width == 4 and not is_offloaded else 0
@@ -182,7 +191,9 @@ def _gradients(plan: Execution, job: Workload) -> tuple[float, float, float]:
         return sums, reducing + second, max(norm, second)
     if width < 4 and not is_offloaded:
         # Few enough gradients are joined into one copy, to be summed over ranks.
-        return 4 * size.trainable, 6 * largest, 4 * size.trainable if job.ranks > 1 and size.trainable < 5e8 else 0
+        joined = 4 * size.trainable if job.ranks > 1 and size.trainable < 5e8 else 0
+        # A CPU widens a gradient before it adds it.
+        return 4 * size.trainable, (2 if plan.on_gpu else 6) * largest, joined
     partition = 0 if width == 4 and is_offloaded else 4 * own
     return 4 * size.trainable, 4 * largest, partition + 4 * (plan.bucket + at_once)
 

@@ -120,7 +120,7 @@ def departs_from(wanted: Resources, plan: Execution) -> bool:
 
 def all_plans(wanted: Resources, job: Workload, *, on_gpu: bool) -> list[Execution]:
     """Fastest first."""
-    # With one rank there is nothing to partition, and stage 1 copies gradients once a step, not once a micro-batch.
+    # On one rank, stages 1 and 2 differ only if they offload.
     stages = [wanted.zero_stage] if wanted.zero_stage != "auto" else [2, 3] if job.ranks > 1 else [1, 2, 3]
     offloads: list[Offload] = ["none", "optimizer", "all"] if on_gpu else ["none"]
     if (named := _named_offload(wanted)) != "auto":

@@ -6,7 +6,7 @@ import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 
-_EPSILON = 1e-6  # Of clipping, as in the other stages.
+from .optimizers import clip, total_norm
 
 
 class LeanBf16Optimizer(BF16_Optimizer):  # type: ignore[misc]
@@ -36,14 +36,12 @@ class LeanBf16Optimizer(BF16_Optimizer):  # type: ignore[misc]
 
     @torch.no_grad()
     def step(self) -> None:
-        self._global_grad_norm = norm = float(torch.nn.utils.get_total_norm(self._complete_sums()))
+        self._global_grad_norm = norm = total_norm(self._complete_sums())
         self.overflow = not math.isfinite(norm)
         if self.overflow:
             return
-        share = self.clip_grad / (norm + _EPSILON)
-        for weights, gradient in zip(
-            self.fp32_groups_flat_partition, self.fp32_groups_gradient_flat_partition, strict=True
-        ):
-            weights.grad = gradient.mul_(share) if 0 < share < 1 else gradient
+        clip(gradients := self.fp32_groups_gradient_flat_partition, norm, self.clip_grad)
+        for weights, gradient in zip(self.fp32_groups_flat_partition, gradients, strict=True):
+            weights.grad = gradient
         self.optimizer.step()
         self.update_lp_params()

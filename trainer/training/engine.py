@@ -30,7 +30,7 @@ from ..planning.memory import MOMENTS, Execution
 from ..runtime.failures import doing
 from ..runtime.ranks import Ranks
 from .bf16_optimizer import LeanBf16Optimizer
-from .optimizers import build_optimizer
+from .optimizers import build_optimizer, clip, total_norm
 
 # A leaf's gradients are reduced by a backward hook. It fires too often on a block that runs twice, and never on one
 # that returns a list.
@@ -38,8 +38,9 @@ _NO_LEAVES = ("dory", "hrm_text", "openai-gpt")
 
 
 def _deepspeed_config(training: Training, execution: Execution, ranks: int) -> dict[str, Any]:
+    stage = execution.stage_in_effect(ranks, in_fp32=training.precision == "fp32")
     zero_options: dict[str, Any] = {
-        "stage": execution.zero_stage,
+        "stage": stage,
         "reduce_bucket_size": execution.bucket,
         "allgather_bucket_size": execution.bucket,
     }
@@ -57,7 +58,7 @@ def _deepspeed_config(training: Training, execution: Execution, ranks: int) -> d
         "managed_gradient_accumulation": False,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": training.max_grad_norm,
+        "gradient_clipping": training.max_grad_norm if stage else 0,  # Without ZeRO it would not tell the norm.
         "bf16": {
             "enabled": training.precision != "fp32",
             # Stage 1 would otherwise hold all of a micro-batch's bf16 gradients beside the fp32 sums.
@@ -130,6 +131,9 @@ class Engine:
         self.state_bytes = 4 * (1 + len(self._moments)) * sum(each.numel() for each in self._parameters.values())
         zero.logger.setLevel(logging.ERROR)
         config = _deepspeed_config(training, execution, ranks.count)
+        self._has_zero, self._max_grad_norm = config["zero_optimization"]["stage"] > 0, training.max_grad_norm
+        for parameter in () if self._has_zero else self._parameters.values():
+            parameter.data = parameter.data.contiguous()  # As its flat copy would be, for checkpoints.
         with redirect_stdout(io.StringIO()):  # Its bf16 optimizer prints memory figures at any log level.
             if self._is_partitioned:
                 _make_blocks_leaves(built.model)
@@ -139,8 +143,9 @@ class Engine:
             _gather_adapted_layers(built.model)
         if isinstance(self._engine.optimizer, BF16_Optimizer):
             self._engine.optimizer.__class__ = LeanBf16Optimizer  # DeepSpeed takes no class for it.
-            # One rank would copy the gradients out and back, to sum them with no others.
-            self._engine.enable_backward_allreduce = ranks.count > 1
+        if ranks.count == 1 and (isinstance(self._engine.optimizer, BF16_Optimizer) or not self._has_zero):
+            # It would copy the gradients out and back, to sum them with no others.
+            self._engine.enable_backward_allreduce = False
         for block in blocks(built.model) if execution.gradient_checkpointing else ():  # As every long example has.
             block.register_forward_pre_hook(_note_backward_pass)
         self._create_optimizer_state()
@@ -154,7 +159,9 @@ class Engine:
 
     @property
     def _partitions(self) -> list[torch.Tensor]:
-        """The flat fp32 weights that this rank updates."""
+        """The fp32 weights that this rank updates, which ZeRO has made flat."""
+        if not self._has_zero:
+            return list(self._parameters.values())
         if self._is_partitioned:
             return self._engine.optimizer.fp32_partitioned_groups_flat  # type: ignore[no-any-return]
         return [group["params"][0] for group in self._optimizer.param_groups]
@@ -182,11 +189,26 @@ class Engine:
             self._require_reduced_gradients()
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
-        self._engine.step()
+        norm = self._step_with_zero() if self._has_zero else self._step_in_place()
         self._round_weights()
+        return norm
+
+    def _step_with_zero(self) -> float:
+        self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
         # DeepSpeed reports a norm that isn't finite as -1.
         return norm if norm >= 0 else math.nan
+
+    def _step_in_place(self) -> float:
+        gradients = []
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # It still decays and moves, as it would in a flat partition.
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        if math.isfinite(norm := total_norm(gradients)):
+            clip(gradients, norm, self._max_grad_norm)
+            self._engine.step()
+        return norm
 
     def _require_reduced_gradients(self) -> None:
         """DeepSpeed would throw away a gradient that came after its block's hook, and go on."""
@@ -197,13 +219,14 @@ class Engine:
     def shards(self) -> Iterator[Shard]:
         """Not collective. Over all ranks, they hold each value of each trained parameter once."""
         partitions = self._partitions
-        for name, parameter in self._parameters.items():
-            partition, offset, start, length = self._locate(parameter)
+        for number, (name, parameter) in enumerate(self._parameters.items()):
+            place = self._locate(parameter) if self._has_zero else (number, 0, 0, parameter.numel())
+            partition, offset, start, length = place
             if length > 0:
                 flat, whole = partitions[partition], tuple(self.shapes[name])
                 shape = whole if length == math.prod(whole) else (length,)
                 for kind in (WEIGHT, *self._moments):
-                    values = flat.detach() if kind == WEIGHT else self._optimizer.state[flat][kind]
+                    values = (flat.detach() if kind == WEIGHT else self._optimizer.state[flat][kind]).view(-1)
                     yield Shard(TensorSlice(tensor_key(name, kind), start, shape), values[offset : offset + length])
 
     def _locate(self, parameter: Any) -> tuple[int, int, int, int]:

@@ -5,12 +5,14 @@ result on any hardware. That rules out Adafactor and block-quantized moments.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from tuneyard.core.spec import Training
+
+_SUMMED_AT_ONCE = 1 << 18
 
 
 class Lion(torch.optim.Optimizer):
@@ -49,6 +51,20 @@ def build_optimizer(parameters: Iterable[torch.nn.Parameter], training: Training
     if training.optimizer == "lion":
         return Lion(groups, betas)
     return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=training.eps, fused=True)
+
+
+def total_norm(gradients: Sequence[torch.Tensor]) -> float:
+    if gradients[0].is_cuda:
+        return float(torch.nn.utils.get_total_norm(gradients))
+    # A CPU adds one square after another, and would lose those of a large tensor's end.
+    pieces = (piece for gradient in gradients for piece in gradient.view(-1).split(_SUMMED_AT_ONCE))
+    return math.hypot(*(float(torch.linalg.vector_norm(piece)) for piece in pieces))
+
+
+def clip(gradients: Sequence[torch.Tensor], norm: float, limit: float) -> None:
+    """As ZeRO does. A limit of 0 is none."""
+    if 0 < (share := limit / (norm + 1e-6)) < 1:
+        torch._foreach_mul_(list(gradients), share)
 
 
 def learning_rate_at(training: Training, step: int, total_steps: int) -> float:
