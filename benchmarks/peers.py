@@ -67,6 +67,7 @@ def training_arguments(workload: Workload, output: Path, zero_stage: int = 2) ->
         "disable_tqdm": True,
     }
     if workload.on_gpu:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, which can halve a peer's speed.
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))

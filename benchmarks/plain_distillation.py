@@ -20,7 +20,6 @@ class Rounded(torch.nn.Module):
 def main() -> None:
     options = peer_parser().parse_args()
     workload, folder = options.workload, options.inputs / "model"
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, which halves the peer's speed.
     arguments = TrainingArguments(
         **training_arguments(workload, options.output), **padded_batches(workload, int(options.batch))
     )
