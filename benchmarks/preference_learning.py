@@ -47,15 +47,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--losses", choices=LOSSES, nargs="+", default=LOSSES)
-    parser.add_argument("--pairs", type=int, default=480, help="the most to train on, once")
+    parser.add_argument("--pairs", type=int, default=480, help="the most to train on")
     parser.add_argument("--held-out", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--max-length", type=int, default=256, help="longer pairs are passed over")
+    parser.add_argument("--characters", type=int, help="of each answer's start to keep")
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, help="in place of each method's default")
     parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
-    rng, is_table = random.Random(0), options.data.suffix == ".csv"
-    pairs = labelled_pairs(options.data, rng) if is_table else list(real_rows("dpo", options.data, options.max_length))
+    rng = random.Random(0)
+    if options.data.suffix == ".csv":
+        pairs = labelled_pairs(options.data, rng)
+    else:
+        rows = real_rows("dpo", options.data, options.max_length, options.characters)
+        pairs = [row for row in rows if row["chosen"] != row["rejected"]]
     rng.shuffle(pairs)
     sides = {"eval": pairs[: options.held_out], "train": pairs[options.held_out :][: options.pairs]}
     if not sides["train"]:
@@ -69,7 +75,11 @@ def main() -> None:
             folder, began = Path(scratch), cpu_seconds()
             for side, rows in sides.items():
                 (folder / f"{side}.json").write_text(json.dumps(unpaired(rows) if loss == "kto" else rows))
-            training = {"epochs": 1, "batch_size": options.batch_size, "learning_rate": options.learning_rate or "auto"}
+            training = {
+                "epochs": options.epochs,
+                "batch_size": options.batch_size,
+                "learning_rate": options.learning_rate or "auto",
+            }
             spec = {
                 "model": str(chat_model_folder()),
                 "data": {"train": "train.json", "eval": "eval.json"},

@@ -163,8 +163,8 @@ def write_random_rows(loss: str, workload: Workload, weights: Path, folder: Path
     _write_steps(rows(), workload, folder)
 
 
-def real_rows(loss: str, path: Path, max_length: int) -> Iterator[dict[str, Any]]:
-    """Those that fit, in the one shape that TRL takes too."""
+def real_rows(loss: str, path: Path, max_length: int, characters: int | None = None) -> Iterator[dict[str, Any]]:
+    """Those that fit, in the one shape that TRL takes too. Each answer is cut to that many `characters`."""
     from transformers import AutoTokenizer
 
     from tuneyard.core.spec import Columns
@@ -177,6 +177,8 @@ def real_rows(loss: str, path: Path, max_length: int) -> Iterator[dict[str, Any]
         with suppress(UnusableRowError):
             record: Any = shapes.read(value, [])
             chats = {"completion": record.chat} if loss == "kto" else vars(record)
+            for answer in (each.messages[-1] for each in chats.values()):
+                answer["content"] = answer["content"][:characters]
             if all(
                 len(tokenizer.apply_chat_template(each.messages)["input_ids"]) <= max_length for each in chats.values()
             ):
