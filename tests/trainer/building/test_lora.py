@@ -26,7 +26,7 @@ def assert_equals_plain_peft(spec, base, rows, tmp_path):
 @pytest.mark.parametrize(
     ("family", "ranks", "stage", "changes"),
     [
-        ("llama", 2, 1, {}),
+        full("llama", 2, 1, {}),
         ("llama", 1, 3, {}),
         *(full("llama", ranks, stage, {}) for ranks, stage in [(1, 1), (1, 2), (2, 2), (2, 3)]),
         ("gpt2", 2, 3, {"resources": {"gradient_checkpointing": True}}),

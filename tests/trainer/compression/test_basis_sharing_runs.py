@@ -44,10 +44,10 @@ def compressed(models, data, tmp_path_factory):
     [
         ("gpt2", {"reduction": 0.4}, {"num_hidden_layers": 3}),
         ("llama", {"reduction": 0.5, "layers_per_basis": 3}, {"num_hidden_layers": 4, "attention_bias": True}),
-        ("llama", {"reduction": 0.15, "layers_per_basis": 4}, {"num_hidden_layers": 5}),
-        ("mistral", {}, {}),
+        full("llama", {"reduction": 0.15, "layers_per_basis": 4}, {"num_hidden_layers": 5}),
+        full("mistral", {}, {}),
         ("opt", {"layers_per_basis": 1}, {}),
-        ("qwen2", {}, {}),
+        full("qwen2", {}, {}),
         ("qwen3", {"reduction": 0.4}, {}),
     ],
     ids=str,
@@ -151,7 +151,7 @@ def test_a_later_job_distils_into_it_with_an_adapter(compressed, models, rows, d
     assert adapted == {f"{layer}.lora_{side}.weight" for layer in layers for side in "AB"}
 
 
-@pytest.mark.parametrize(("family", "adapter"), [("gpt2", LORA | {"targets": ["c_attn"]}), ("qwen2", None)])
+@pytest.mark.parametrize(("family", "adapter"), [("gpt2", LORA | {"targets": ["c_attn"]}), full("qwen2", None)])
 def test_the_dense_export_is_the_original_architecture_with_the_same_logits(models, data, tmp_path, family, adapter):
     shared, dense = (
         train(tiny_spec(models(family), data, compression=SHARED | {"export": form}, adapter=adapter), tmp_path / form)

@@ -48,7 +48,7 @@ def _only_the_first_rank_has_the_folder():
         ResultStore.get = ResultStore.put = ResultStore.names = ResultStore.get_note = None
 
 
-@pytest.mark.parametrize("recipe", ["gptq", full("clip"), "weighted", "refit"])
+@pytest.mark.parametrize("recipe", ["gptq", full("clip"), "weighted", full("refit")])
 def test_three_ranks_without_a_shared_folder_calibrate_as_one_does(models, data, tmp_path, recipe):
     calibration = {"calibration": {"examples": 8 if recipe != "gptq" else 2}}  # With 2, one rank has none.
     spec = tiny_spec(

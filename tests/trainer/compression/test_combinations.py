@@ -56,7 +56,16 @@ def test_a_cell_equals_the_plain_loop(models, rows, data, out, compression, loss
 
 def _hardware():
     stages = [{"gpus_per_node": 2, "zero_stage": stage} for stage in (1, 2, 3)]
-    yield from pairwise(itertools.product(("quantize", "basis_sharing"), ("full", "lora"), stages))
+    # With the two below, each method meets each stage and each way to train.
+    usual = [
+        ("quantize", "lora", 0),
+        ("quantize", "full", 2),
+        ("basis_sharing", "full", 0),
+        ("basis_sharing", "lora", 1),
+    ]
+    for compression, adapter, number in itertools.product(("quantize", "basis_sharing"), ("full", "lora"), range(3)):
+        cell = (compression, adapter, stages[number])
+        yield cell if (compression, adapter, number) in usual else full(*cell)
     all_offloaded = {"gpus_per_node": 3, "zero_stage": 3, "gradient_checkpointing": True, "offload": "all"}
     optimizer_offloaded = {"gpus_per_node": 2, "zero_stage": 2, "gradient_checkpointing": True, "offload": "optimizer"}
     yield "quantize", "full", optimizer_offloaded
