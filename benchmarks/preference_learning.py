@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--characters", type=int, help="of each answer's start to keep")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, help="in place of each method's default")
+    parser.add_argument("--beta", type=float, help="likewise")
     parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
     rng = random.Random(0)
@@ -83,7 +84,7 @@ def main() -> None:
             spec = {
                 "model": str(chat_model_folder()),
                 "data": {"train": "train.json", "eval": "eval.json"},
-                "loss": {"type": loss},
+                "loss": {"type": loss} | ({} if options.beta is None else {"beta": options.beta}),
                 "training": training | {"precision": options.precision},
                 "evaluation": {"graders": []},
                 "resources": {"share_prefixes": True},

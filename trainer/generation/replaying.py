@@ -1,4 +1,4 @@
-"""CUDA graphs for decoding. Python takes several times as long to launch a token's kernels as a GPU to run them."""
+"""CUDA graphs for decoding, where Python would take longer to launch a token's kernels than a GPU to run them."""
 
 import warnings
 from collections.abc import Callable
@@ -8,13 +8,23 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..forward.kernels import relative_error
+from ..runtime.failures import first_line, shortage_behind
+
 Function = Callable[..., Tensor]
+
+_TOLERANCE = 0.01  # They are the same kernels, but cuBLAS may choose others on another stream.
+
+
+class ReplayError(Exception):
+    """The process may be left in the middle of a recording, so the run starts again, without graphs."""
 
 
 class Replay:
     """Runs a function plainly, then records it, and from then on replays it.
 
-    Only the inputs' values may change. Whatever else it reads or writes must stay where it is.
+    Only the inputs' values may change. Whatever else it reads or writes must stay where it is, and running it twice
+    must do what once does.
     """
 
     # Every graph takes its memory from the pool of the one before, which would otherwise stay reserved, unused.
@@ -23,6 +33,7 @@ class Replay:
     def __init__(self) -> None:
         self._can_record: bool | None = None
         self._recorded: tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...], Tensor] | None = None
+        self._replays = 0
 
     def __call__(self, function: Function, *inputs: Tensor) -> Tensor:
         if self._can_record is None:
@@ -32,14 +43,20 @@ class Replay:
         if self._can_record and self._recorded is None:
             try:
                 self._record(function, tuple(each.clone() for each in inputs))
-            except torch.OutOfMemoryError:  # A graph cannot use the memory that PyTorch keeps for others.
-                self._can_record = False
+            except Exception as error:
+                if shortage_behind(error) is None:
+                    raise ReplayError(first_line(error)) from error
+                self._can_record = False  # A graph cannot use the memory that PyTorch keeps for others.
         if self._recorded is None:
             return function(*inputs)
         graph, fixed, result = self._recorded
         for target, given in zip(fixed, inputs, strict=True):
             target.copy_(given)
         graph.replay()
+        self._replays += 1
+        # The first inputs that it was not recorded with show whether it has taken something for a constant.
+        if self._replays == 2 and relative_error(result, function(*inputs)) > _TOLERANCE:
+            raise ReplayError("its results differ from the model's")
         return result.clone()
 
     def _record(self, function: Function, inputs: tuple[Tensor, ...]) -> None:

@@ -12,6 +12,7 @@ from ..runtime.ranks import Ranks
 from ..runtime.stopping import StopRequested
 from .decoding import Request
 from .generator import Generator
+from .replaying import ReplayError
 
 
 def generate_on_all_ranks(
@@ -39,7 +40,7 @@ def generate_on_all_ranks(
             error = stop
         except Exception as failure:
             # Under ZeRO-3 the other ranks are in the middle of a forward pass.
-            if generator.is_partitioned or shortage_behind(failure):
+            if generator.is_partitioned or shortage_behind(failure) or isinstance(failure, ReplayError):
                 raise
             error = failure
     shares = ranks.gather((answers, error and (error if isinstance(error, StopRequested) else first_line(error))))

@@ -30,7 +30,7 @@ _COMPILER_SIGNS = ("/_inductor/", "/_aot_autograd/", "/triton/", "in compile_wra
 # A kernel that runs inside a compiled block shows the signs of both. The one that is cheaper to do without is first.
 _SUSPECTS = {
     FastPath.CUDA_GRAPHS: _Suspect(
-        "Recording a CUDA graph", "The job goes on generating without graphs, which is slower", (", in _record\n",)
+        "A CUDA graph", "The job goes on generating without graphs, which is slower", ("ReplayError",)
     ),
     FastPath.TRITON_ATTENTION: _Suspect("Tuneyard's attention kernel", _SLOWER_ATTENTION, ("/triton_attention.py",)),
     FastPath.FLASH_ATTN: _Suspect("flash-attn", _SLOWER_ATTENTION, ("/flash_attn/", "FlashAttention")),
