@@ -100,15 +100,18 @@ def _resources(**values: Any) -> Changes:
 
 
 _COMPILED, _COMPILED_ON_GPU = ("the compiler",), ("a GPU", "the compiler")
+_TORCH = _resources(attention="torch")
 _FP8 = {"training": {"precision": "fp8"}}
 _FIXED = _idea("shapes:fix_sizes", 4)
 _PREFETCH = {"overlap_comm": True, "stage3_prefetch_bucket_size": 1 << 26}  # A block of the 1B shape has 61M.
 
 # Those that promise most for the headline come first.
 EXPERIMENTS = {
+    "triton": Experiment("Our attention kernel", _resources(attention="triton"), _TORCH, needs=("a GPU",)),
     "fused-products": Experiment("Fused qkv and gate/up", _idea("graphs:fuse_products"), needs=_COMPILED),
-    "without-zero": Experiment("No ZeRO on one rank", _idea("zero:leave_out")),
-    "flash-3": Experiment("FlashAttention-3", _idea("attention:use_flash_3"), needs=("a GPU", "flash_attn_interface")),
+    "flash-3": Experiment(
+        "FlashAttention-3", _idea("attention:use_flash_3"), _TORCH, needs=("a GPU", "flash_attn_interface")
+    ),
     "flex": Experiment("FlexAttention", _idea("attention:use_flex"), needs=_COMPILED_ON_GPU),
     "fp8-head": Experiment("fp8 in the head", _idea("head:multiply_in_fp8"), _FP8, tolerance=_FP8_ROUNDING),
     "fp8-cached": Experiment("fp8 weights cast once a step", _idea("fp8:cache_weights"), _FP8, tolerance=_FP8_ROUNDING),

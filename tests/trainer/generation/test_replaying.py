@@ -43,14 +43,14 @@ def test_rows_that_join_leave_and_outgrow_the_cache_get_their_own_logits(device,
             rows.append([rng.randrange(VOCABULARY) for _ in range({0: 3, 1: 115, 7: 40}[step])])
             (joining := stepping.Batch(model)).read(rows[-1])
             batch.extend(joining) if step else (batch := joining)
-        if step == 22:
-            batch.keep([2, 0])
-            rows = [rows[2], rows[0]]
+        if kept := {18: [1, 2, 0], 22: [1, 2]}.get(step):
+            batch.keep(kept)
+            rows = [rows[row] for row in kept]
         rows = [[*row, rng.randrange(VOCABULARY)] for row in rows]
         for row, logits in zip(rows, batch.step([row[-1] for row in rows]), strict=True):
             with torch.no_grad():
                 assert relative_error(logits.cpu(), twin(torch.tensor([row])).logits[0, -1]) <= tolerance
-    assert len(replays) == 25
+    assert len(replays) == 24
 
 
 def test_a_function_that_waits_for_a_value_is_never_recorded(device, replays):
