@@ -30,7 +30,7 @@ def test_every_benchmark_finds_what_it_imports():
 
 @pytest.mark.slow
 def test_the_kit_compares_with_the_peer_and_tries_ideas(tmp_path):
-    items = ["headline", "without-zero", "last-block", "flex"]
+    items = ["headline", "small-chunks", "last-block", "flex"]
     command = [sys.executable, "-m", "benchmarks.kit", "--no-compile", "--only", *items]
     command += ["--work", tmp_path, "--output", tmp_path]
     done = subprocess.run(
@@ -44,7 +44,7 @@ def test_the_kit_compares_with_the_peer_and_tries_ideas(tmp_path):
     assert headline["ratio"] == headline["ours"]["tokens_per_second"] / headline["peer"]["tokens_per_second"]
 
 
-def measured(loss=5.0, gradient=(1.0, 2.0), effects=("leave_out",)):
+def measured(loss=5.0, gradient=(1.0, 2.0), effects=("use_chunks_of",)):
     row = {"tokens": 9, "loss": loss, "grad_norm": 1.0, "peak_memory_bytes": 1, "graphs": 0}
     row |= {"gradients": {"weight": gradient}, "effects": dict.fromkeys(effects, 1)}
     return Result("", [row | {"time": step} for step in range(10)], "Path: packed")
@@ -63,7 +63,7 @@ def measured(loss=5.0, gradient=(1.0, 2.0), effects=("leave_out",)):
 )
 def test_an_idea_that_is_wrong_or_idle_fails(changes, fault):
     bench = SimpleNamespace(ours=lambda spec: measured(**changes) if "metadata" in spec else measured())
-    [finding] = EXPERIMENTS["without-zero"].find(
+    [finding] = EXPERIMENTS["small-chunks"].find(
         SimpleNamespace(gpus=[], may_compile=False, bench=lambda *_, **__: bench)
     )
     assert finding.status == ("failed" if fault else "ok")
