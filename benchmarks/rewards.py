@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from benchmarks.bench import versions
 from benchmarks.preferences import write_random_rows
@@ -49,11 +50,11 @@ class Comparison:
     folder: Path  # Holds `model/` and `train.jsonl`.
     train: Callable[..., Rows] = train
 
-    def ours(self) -> Speed:
+    def ours(self, **others: Any) -> Speed:
         prompts, tokens = SIZES[self.workload.on_gpu]
         loss = {"type": "grpo", "rewards": [{"type": "similarity"}], "group_size": GROUP_SIZE, "max_new_tokens": tokens}
         changes = {"loss": loss, "data": {"shuffle": False, "max_length": None}, "training": {"batch_size": prompts}}
-        rows = self.train(self.workload.spec(changes), self._output(), self.workload.gpu_id, STEPS)
+        rows = self.train(self.workload.spec(changes | others), self._output(), self.workload.gpu_id, STEPS)
         if any(row["no_signal_share"] for row in rows):
             raise TrainerError("Some groups had no signal, so Tuneyard did less work than the peer.")
         return self._speed("", rows)

@@ -10,6 +10,7 @@ from torch._functorch import config as partitioner
 from torch._inductor import compile_fx, cudagraph_trees
 
 from benchmarks.ideas import effects, instead_of
+from tuneyard.trainer.generation import stepping
 from tuneyard.trainer.training.engine import Engine
 
 
@@ -85,3 +86,8 @@ def use_cuda_graphs() -> None:
     def _(forward: Any, *arguments: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
         return forward(*arguments)
+
+
+def decode_without_graphs() -> None:
+    """To show what the generator's CUDA graphs gain."""
+    instead_of(stepping, "_can_replay")(lambda *_: False)

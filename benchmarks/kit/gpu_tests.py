@@ -1,4 +1,7 @@
-"""The tests that need a GPU, and `tuneyard doctor`. To pytest, this is the plug-in that tells each result at once."""
+"""The GPU's tests, `tuneyard doctor` and the attention kernels' times.
+
+To pytest, this is the plug-in that tells each result at once.
+"""
 
 import json
 import os
@@ -66,4 +69,14 @@ def doctor(kit: Kit) -> Iterator[Finding]:
     yield check(process.returncode == 0, f"`tuneyard doctor` ended with status {process.returncode}: {ending}")
 
 
-ITEMS = [Item("tests", tests, share=0.7), Item("doctor", doctor)]
+def attention(kit: Kit) -> Iterator[Finding]:
+    if kit.is_rehearsal:
+        yield Finding("skipped", "The kernels need a GPU.")
+        return
+    for options in ([], ["--tune"]):
+        with started(["benchmarks.attention", *options], subprocess.PIPE) as process:
+            printed = process.communicate()[0]
+        yield check(process.returncode == 0, f"\n\n{printed}")
+
+
+ITEMS = [Item("tests", tests, share=0.7), Item("doctor", doctor), Item("attention", attention)]

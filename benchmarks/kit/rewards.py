@@ -21,6 +21,8 @@ def _compare(kit: Kit) -> Iterator[Finding]:
         comparison = Comparison(bench.workload, Path(scratch), kit.forks.train)
         ours = comparison.ours()
         yield Finding("ok", f"{ours}.", asdict(ours))
+        plain = comparison.ours(metadata={"ideas": {"graphs:decode_without_graphs": []}})
+        yield Finding("ok", f"Without CUDA graphs, {plain}.", asdict(plain))
         peer = max(comparison.peers(), key=lambda each: each.samples_per_second, default=None)
     if peer is None:
         yield Finding("failed", "The peer failed. Its error is printed above.")

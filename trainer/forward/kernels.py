@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 0.03  # Relative error in norm; bf16 rounding alone gives under 0.01.
 _LARGEST_HEAD = 256  # That any kernel takes.
 _HOPPER = 9
+_ONLY_BY_NAME = ("triton",)  # Until the GPU kit has shown it to be the faster.
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -92,7 +93,7 @@ def why_unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str 
     if device.type != "cuda" or dtype != torch.bfloat16:
         return "it needs a GPU and bf16"
     if name == "triton" and torch.cuda.get_device_capability(device)[0] != _HOPPER:
-        return "it is tuned for an H100 or H200"
+        return "it is made for an H100 or H200"
     if name != "torch" and importlib.util.find_spec(name) is None:
         return "it is not installed"
     return None
@@ -120,7 +121,8 @@ def choose_kernel(
     if wanted in _FAST_PATHS and not fast_paths.allows(_FAST_PATHS[wanted]):
         wanted = "auto"
     for name, load in kernels.items():
-        if wanted not in ("auto", name) or not fast_paths.allows(_FAST_PATHS[name]):
+        is_wanted = wanted == name or (wanted == "auto" and name not in _ONLY_BY_NAME)
+        if not is_wanted or not fast_paths.allows(_FAST_PATHS[name]):
             continue
         absence = why_unavailable(name, device, dtype) or _why_unsuited(name, config)
         problem = absence or disagreement(load, config, device, dtype)

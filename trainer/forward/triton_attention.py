@@ -23,7 +23,7 @@ class Tilings(NamedTuple):
     keys: Tiling
 
 
-# By the size of a head. `benchmarks.attention --tune` finds them.
+# By the size of a head, chosen to fit the registers. `benchmarks.attention --tune` times the others.
 TILINGS = {
     32: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
     64: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),

@@ -171,6 +171,15 @@ def test_layers_whose_heads_are_too_large_for_a_kernel_leave_it_to_the_others():
     assert sizes == [256]
 
 
+def test_our_own_kernel_is_taken_only_by_name_and_for_heads_that_it_serves():
+    choose, config = choosing_among(triton=plain_kernel, torch=plain_kernel), vars(CONFIG) | {"head_dim": 32}
+    chosen = [choose(wanted, SimpleNamespace(**config), CPU, torch.float32)[0] for wanted in ("auto", "triton")]
+    assert chosen == ["torch", "triton"]
+    for changes in ({"head_dim": 96}, {"attention_dropout": 0.1}):
+        with pytest.raises(RunError, match="no dropout, and takes heads of 32, 64, 128, 256"):
+            choose("triton", SimpleNamespace(**config | changes), CPU, torch.float32)
+
+
 def test_a_gpu_kernel_asked_for_on_a_cpu_is_refused():
     assert kernels.choose_kernel("auto", CONFIG, CPU, torch.float32)[0] == "plain"
     with pytest.raises(RunError, match="needs a GPU and bf16"):

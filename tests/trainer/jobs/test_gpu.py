@@ -59,12 +59,15 @@ def train_on_gpu(spec, tmp_path, out, warned=()):
         ("bf16", {}, {"compile": True, "trim_last_block": True}),
         ("bf16", {"type": "gem"}, {"compile": True, "zero_stage": 3, "gradient_checkpointing": True}),
         ("bf16", {}, {"compile": True, "gpus_per_node": 2}),
+        ("bf16", {}, {"compile": True, "attention": "triton", "gradient_checkpointing": True}),
     ],
     ids=str,
 )
 def test_a_gpu_run_follows_the_plain_loop(models, rows, data, tmp_path, out, precision, loss, resources):
     if 0 < GPUS < resources.get("gpus_per_node", 1):
         pytest.skip("needs two GPUs")
+    if "attention" in resources and not any(re.search("H[12]00", gpu.model) for gpu in visible_gpus()):
+        pytest.skip("needs an H100 or H200")
     base = models("llama", head_dim=32)
     spec = tiny_spec(
         base, data, loss=loss, training={"precision": precision}, resources=resources | {"micro_batch_tokens": 48}

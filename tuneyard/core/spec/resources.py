@@ -42,8 +42,8 @@ class Resources(Section):
     offload_activations: Switch = "auto"
     """Keep each block's input in CPU memory until the backward pass. It needs `gradient_checkpointing`."""
     attention: Literal["auto", "triton", "flash_attn", "torch", "plain"] = "auto"
-    """The attention kernel for packed examples. `auto` takes the first that works. Naming one that is unavailable is
-    an error."""
+    """The attention kernel for packed examples. `auto` takes the first that works of `flash_attn`, `torch` and `plain`.
+    Naming one that is unavailable is an error."""
     compile: Switch = "auto"
     """Use `torch.compile` on each block and the loss. `auto` does so on GPUs, unless the blocks have over four
     different shapes."""
