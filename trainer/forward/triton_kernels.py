@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-ALIGNMENT = tl.constexpr(128)
+ALIGNMENT = tl.constexpr(128)  # `triton_attention.py` allocates by the same.
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Or a row would be compiled for anew by whether its length is a multiple of 16.
 _kernel = triton.jit(do_not_specialize=["tokens"])
@@ -78,6 +78,25 @@ def _queries(
     return tl.program_id(0) % packs, start, at, tl.load(firsts + tl.minimum(at, tokens - 1)), tiles
 
 
+@triton.jit
+def _keys(
+    source: tensor,
+    begin: tensor,
+    at: tensor,
+    first: tensor,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    AT_EDGE: tl.constexpr,
+) -> tensor:
+    """A tile of keys, its values, and which of them each of the `_queries` sees."""
+    key, value, head, key_token, key_head, value_token, value_head, tokens = source
+    keys = begin + tl.arange(0, KEYS)
+    is_there = (keys < tokens)[:, None]
+    k = _load(key + _places(begin, head, key_token, key_head, KEYS, 1, SIZE), is_there, AT_EDGE)
+    v = _load(value + _places(begin, head, value_token, value_head, KEYS, 1, SIZE), is_there, AT_EDGE)
+    return k, v, (keys[None, :] >= first[:, None]) & (keys[None, :] <= at[:, None])
+
+
 @_kernel
 def attend(
     query: tensor,
@@ -108,16 +127,12 @@ def attend(
     # Finite, for a row that sees nothing of its first tiles.
     largest = tl.full([ROWS], -1e30, tl.float32)
     total, result = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, SIZE], tl.float32)
+    source = (key, value, head // GROUP, key_token, key_head, value_token, value_head, tokens)
     for AT_EDGE in tl.static_range(2):
         for number in range(tiles[1] if AT_EDGE else tiles[3]):
-            begin = _tile(number, tiles, AT_EDGE) * KEYS
-            keys = begin + tl.arange(0, KEYS)
-            is_there = (keys < tokens)[:, None]
-            k = _load(key + _places(begin, head // GROUP, key_token, key_head, KEYS, 1, SIZE), is_there, AT_EDGE)
-            v = _load(value + _places(begin, head // GROUP, value_token, value_head, KEYS, 1, SIZE), is_there, AT_EDGE)
+            k, v, is_seen = _keys(source, _tile(number, tiles, AT_EDGE) * KEYS, at, first, KEYS, SIZE, AT_EDGE)
             scores, factor = _scores(q, k, scale, CAP)
             if AT_EDGE:
-                is_seen = (keys[None, :] >= first[:, None]) & (keys[None, :] <= at[:, None])
                 scores = tl.where(is_seen, scores, -float("inf"))
             before, largest = largest, tl.maximum(largest, tl.max(scores, 1) * factor)
             weights, shrinking = tl.exp2(scores * factor - largest[:, None]), tl.exp2(before - largest)
@@ -164,17 +179,14 @@ def differentiate_queries(
     delta = tl.sum(given.to(tl.float32) * tl.load(output + places, is_real, 0.0).to(tl.float32), 1)
     tl.store(deltas + figures, delta)
     result = tl.zeros([ROWS, SIZE], tl.float32)
+    source = (key, value, head // GROUP, key_token, key_head, value_token, value_head, tokens)
     for AT_EDGE in tl.static_range(2):
         for number in range(tiles[1] if AT_EDGE else tiles[3]):
-            begin = _tile(number, tiles, AT_EDGE) * KEYS
-            keys = begin + tl.arange(0, KEYS)
-            is_there = (keys < tokens)[:, None]
-            k = _load(key + _places(begin, head // GROUP, key_token, key_head, KEYS, 1, SIZE), is_there, AT_EDGE)
-            v = _load(value + _places(begin, head // GROUP, value_token, value_head, KEYS, 1, SIZE), is_there, AT_EDGE)
+            k, v, is_seen = _keys(source, _tile(number, tiles, AT_EDGE) * KEYS, at, first, KEYS, SIZE, AT_EDGE)
             scores, factor = _scores(q, k, scale, CAP)
             weights = tl.exp2(scores * factor - log_sum[:, None])
             if AT_EDGE:
-                weights = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] <= at[:, None]), weights, 0.0)
+                weights = tl.where(is_seen, weights, 0.0)
             of_scores = weights * (tl.dot(given, tl.trans(v)) - delta[:, None])
             if CAP is not None:
                 of_scores *= 1 - scores * scores
