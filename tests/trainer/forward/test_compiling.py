@@ -56,7 +56,7 @@ def gpu_module(options):
     config = AutoConfig.for_model(family, num_hidden_layers=3, vocab_size=VOCABULARY, **shape)
     with META:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    kernel = "torch" if "shared" in options else "triton"
+    kernel = "triton" if "triton" in options else "torch"
     model.set_attn_implementation(attention.register(kernel, kernels.GPU_KERNELS[kernel]()))
     built = BuiltModel(model, None, False, compression_method(None), list(linear_layers(model)), [])
     if "lora" in options:
@@ -97,14 +97,14 @@ def test_inductor_takes_one_graph_for_the_blocks_one_for_the_trimmed_last_and_on
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("options", ["qwen3 shared fp8", "qlora"])
+@pytest.mark.parametrize("options", ["qwen3 shared fp8", "qlora", "triton"])
 def test_inductor_takes_no_more_graphs_with_the_other_fast_paths(graphs, options):
     with imagined_gpu():
         assert set(graphs_after_each_micro_batch(options, graphs)) == {2}
 
 
 # A traced backward pass that recomputes attention would ask the device for its random state.
-@pytest.mark.parametrize("options", ["shared fp8", "qlora checkpointing"])
+@pytest.mark.parametrize("options", ["shared fp8", "qlora checkpointing", "triton checkpointing"])
 def test_the_other_fast_paths_are_traced_whole_and_once(monkeypatch, graphs, options):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
     assert set(graphs_after_each_micro_batch(options, graphs)) == {2}
