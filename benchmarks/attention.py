@@ -12,7 +12,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 
 import torch
-import torch.nn.functional as F
 
 from benchmarks.workloads import WORKLOADS
 from tuneyard.core.hardware import visible_gpus
@@ -43,11 +42,6 @@ def mixed_lengths() -> list[int]:
     return sorted([*lengths, TOKENS - sum(lengths)], reverse=True)
 
 
-def packing_of(lengths: list[int]) -> Packing:
-    boundaries = F.pad(torch.tensor(lengths).cumsum(0), (1, 0)).to("cuda", torch.int32)
-    return Packing(boundaries, max(lengths), torch.tensor(lengths))
-
-
 @cache
 def inputs_of(shape: tuple[int, int, int], tokens: int = TOKENS) -> list[torch.Tensor]:
     """Queries, keys, values and the result's gradient."""
@@ -71,7 +65,9 @@ def compare() -> list[str]:
     names = [name for name in kernels.GPU_KERNELS if not kernels.why_unavailable(name, torch.device(0), torch.bfloat16)]
     rows = [f"| Milliseconds | Lengths | {' | '.join(names)} |", "|---" * (2 + len(names)) + "|"]
     for (model, shape), lengths in itertools.product(SHAPES.items(), (mixed_lengths(), [TOKENS])):
-        passes = (partial(both_passes, kernels.GPU_KERNELS[name](), shape, packing_of(lengths)) for name in names)
+        passes = (
+            partial(both_passes, kernels.GPU_KERNELS[name](), shape, Packing.of(lengths, "cuda")) for name in names
+        )
         times = " | ".join(f"{milliseconds(each):.2f}" for each in passes)
         rows.append(f"| {model} | {'Mixed' if len(lengths) > 1 else f'{TOKENS:,}'} | {times} |")
     return rows
@@ -91,7 +87,7 @@ def tilings(name: str, size: int) -> list[Tiling]:
 
 def launcher(name: str, shape: tuple[int, int, int], tiling: Tiling, lengths: list[int]) -> Callable[[], None]:
     query, key, value, given = (each.detach() for each in inputs_of(shape, sum(lengths)))
-    firsts, ends = triton_attention.spans(packing_of(lengths).boundaries, len(query), None)
+    firsts, ends = triton_attention.spans(Packing.of(lengths, "cuda").boundaries, len(query), None)
     figures = torch.full((2, query[..., 0].numel()), 8.0, device="cuda")
     others = [
         [torch.empty_like(query), figures[0], firsts],

@@ -1,7 +1,6 @@
 """Running the real trainer on real ranks, forked from a server that has already imported the libraries."""
 
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -10,14 +9,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from tests.support.forking import FORKS
 from tests.support.rows import merged, read_jsonl
 from tuneyard.core import runs
 from tuneyard.core.errors import ErrorCode
 from tuneyard.core.settings import CacheSettings
 from tuneyard.core.spec.parsing import parse_spec
 
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.support.preload"])
 _SECONDS = 400
 
 

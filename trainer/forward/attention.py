@@ -4,7 +4,7 @@ transformers builds no mask for an attention function that it doesn't know, so m
 Padding needs no mask either: it comes after the real tokens, which never look ahead.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,6 +38,11 @@ class Packing:
     places: Tensor | None = None
     distinct: Tensor | None = None
     ranks: int = 1  # How many share the row. All else describes it whole.
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device | str = "cpu") -> "Packing":
+        sizes = torch.tensor(lengths)
+        return cls(F.pad(sizes.cumsum(0), (1, 0)).to(device, torch.int32), max(lengths), sizes)
 
 
 class Call(NamedTuple):

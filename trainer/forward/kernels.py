@@ -159,12 +159,11 @@ def _disagreement(
     load: Callable[[], Kernel], shape: Heads, config: Any, device: torch.device, dtype: torch.dtype
 ) -> str | None:
     heads, key_heads, size, value_size = shape
-    lengths = torch.tensor([37, 1, 130, 24])
-    boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
-    packing = Packing(boundaries, int(lengths.max()), lengths)
+    lengths = [37, 1, 130, 24]
+    packing = Packing.of(lengths, device)
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     shapes = [(heads, size), (key_heads, size), (key_heads, value_size), (heads, value_size)]
-    *inputs, upstream = (random(int(lengths.sum()), *shape).to(device, dtype) for shape in shapes)
+    *inputs, upstream = (random(sum(lengths), *shape).to(device, dtype) for shape in shapes)
 
     def results(kernel: Kernel, options: Options) -> list[Tensor]:
         query, key, value = (part.clone().requires_grad_() for part in inputs)

@@ -40,7 +40,7 @@ def _own_token(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
 def _problem(model: PreTrainedModel) -> str | None:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     ids = torch.randint(vocabulary, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
-    packing = attention.Packing(torch.tensor([0, _TOKENS], dtype=torch.int32), _TOKENS, torch.tensor([_TOKENS]))
+    packing = attention.Packing.of([_TOKENS])
 
     def hidden_from(start: int) -> Tensor:
         inputs = {"input_ids": ids[:, start:], "position_ids": torch.arange(start, _TOKENS)[None]}

@@ -23,8 +23,7 @@ CPU = torch.device("cpu")
 
 
 def packing(*lengths):
-    sizes = torch.tensor(lengths)
-    return Packing(torch.tensor([0, *sizes.cumsum(0)], dtype=torch.int32), max(lengths), sizes)
+    return Packing.of(lengths)
 
 
 def dense_attention(query, key, value, lengths, options):

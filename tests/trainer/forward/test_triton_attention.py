@@ -11,9 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from tests.support.training import FORKS
+from tests.support.forking import FORKS
 from tuneyard.trainer.forward import triton_attention
 from tuneyard.trainer.forward.attention import Options, Packing, plain_kernel
 
@@ -21,9 +20,8 @@ pytestmark = pytest.mark.slow
 
 
 def values(kernel, inputs, upstream, lengths, options):
-    lengths, inputs = torch.tensor(lengths), [each.detach().requires_grad_() for each in inputs]
-    boundaries = F.pad(lengths.cumsum(0), (1, 0)).to(upstream.device, torch.int32)
-    output = kernel(*inputs, Packing(boundaries, int(lengths.max()), lengths), options)
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    output = kernel(*inputs, Packing.of(lengths, upstream.device), options)
     return [output.detach(), *torch.autograd.grad(output, inputs, upstream.to(output.dtype))]
 
 
